@@ -1,0 +1,1 @@
+"""Backends: each provides the operations, and an executor that runs a model over them."""

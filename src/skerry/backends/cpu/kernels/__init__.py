@@ -1,0 +1,1 @@
+"""Kernel generators: Python functions in the vector language."""

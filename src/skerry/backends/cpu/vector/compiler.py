@@ -1,0 +1,124 @@
+"""From a generator to machine code in this process, by way of a cache on disk."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+
+from skerry.backends.cpu.vector.instruction_sets import InstructionSet, host_architecture
+from skerry.backends.cpu.vector.kernel import ARGUMENTS, SYMBOL, Kernel
+from skerry.backends.cpu.vector.memory import as_word
+from skerry.machine import cache_folder
+
+Parameters = ParamSpec("Parameters")
+_PACKAGE = Path(__file__).parents[3]
+_SHARED_SOURCES = ("backends/cpu", "formats", "cache")  # all that a generator may draw on beyond its own folder
+_CALLABLE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * ARGUMENTS)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_LLVM_LOCK = threading.Lock()  # LLVM's default context serves one thread at a time
+
+
+class Native:
+    """A loaded kernel. Calls release the GIL, and an array argument stands for its address."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library  # owns the code
+        self.address: int = library[SYMBOL]
+        self._function = _CALLABLE(self.address)
+
+    def __call__(self, *arguments: int | np.ndarray) -> int:
+        result: int = self._function(*map(as_word, arguments), *[0] * (ARGUMENTS - len(arguments)))
+        return result
+
+
+def compile_kernel(
+    isa: InstructionSet,
+    generate: Callable[Concatenate[Kernel, Parameters], None],
+    *parameters: Parameters.args,
+    **named: Parameters.kwargs,
+) -> Native:
+    """The kernel that `generate` writes for these parameters, which must be hashable and told apart by `repr`."""
+    load: Callable[..., Native] = _load
+    with _LLVM_LOCK:
+        return load(isa, generate, *parameters, **named)
+
+
+def object_code(isa: InstructionSet, generate: Callable[..., None], *parameters: object, **named: object) -> bytes:
+    """Compile for any instruction set, whether or not this processor can run it."""
+    k = Kernel(isa)
+    generate(k, *parameters, **named)
+    machine = _target_machine(isa)
+    module = llvm.parse_assembly(k.finish())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False  # generators do these
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def _load(isa: InstructionSet, generate: Callable[..., None], /, *parameters: object, **named: object) -> Native:
+    folders = (*(_PACKAGE / name for name in _SHARED_SOURCES), Path(inspect.getfile(generate)).parent)
+    identity = (
+        [_source_digest(folder) for folder in folders],
+        (generate.__module__, generate.__qualname__, parameters, named),
+        (isa.name, llvm.get_process_triple(), llvmlite.__version__),
+    )
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    path = cache_folder() / "kernels" / f"{generate.__name__}-{key}.o"
+    code = _read_cached(path)
+    if code is None:
+        code = object_code(isa, generate, *parameters, **named)
+        with contextlib.suppress(OSError):  # a read-only or full cache only costs time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(hashlib.sha256(code).digest() + code)
+    linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(SYMBOL)
+    return Native(linker.link(_jit(), key))
+
+
+def _read_cached(path: Path) -> bytes | None:
+    """The digest in front of the code also catches a file that another process is still writing."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    code = stored[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == stored[:_DIGEST_BYTES] else None
+
+
+@functools.cache
+def _source_digest(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+@functools.cache
+def _jit() -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler()
+
+
+@functools.cache
+def _target_machine(isa: InstructionSet) -> Any:
+    _initialize()
+    native = isa.architecture in (None, host_architecture())
+    target = llvm.Target.from_triple(llvm.get_process_triple() if native else f"{isa.architecture}-unknown-linux-gnu")
+    features = ",".join(f"+{feature}" for feature in sorted(isa.features))
+    return target.create_target_machine(features=features, opt=3, jit=True)

@@ -1,0 +1,1 @@
+"""Files: GGUF, safetensors and the hub. Reads are lazy and writes are atomic."""

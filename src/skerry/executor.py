@@ -1,0 +1,54 @@
+"""The seam between the engine, which sees only ids, and whatever computes a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from skerry.cache.layout import pages_for
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One sequence's share of a step: part of a prompt, or a single token."""
+
+    tokens: Sequence[int]
+    start: int  # the position of tokens[0]; everything before it is in the cache
+    pages: Sequence[int]  # the sequence's pages in order, enough for start + len(tokens)
+    outputs: int  # how many of the last tokens need logits
+
+
+@dataclass(frozen=True)
+class Limits:
+    step_tokens: int  # over all chunks of a step
+    context: int  # of one sequence
+    pages: int  # in the cache
+
+
+class Executor(Protocol):
+    limits: Limits
+
+    def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
+        """Compute a step and return float32 [outputs, vocabulary], which the next step may overwrite.
+
+        An executor made for a range of blocks takes `state` unless the range starts the model, and returns the
+        state of every token in place of logits unless the range ends it. Only one step runs at a time.
+        """
+
+    def close(self) -> None:
+        """Give back threads and memory."""
+
+
+def check_step(chunks: Sequence[Chunk], limits: Limits, vocabulary: int) -> None:
+    """Kernels trust a step, so every executor passes it through here first. A failure is the caller's bug."""
+    if not 0 < sum(len(chunk.tokens) for chunk in chunks) <= limits.step_tokens:
+        raise ValueError(f"a step takes 1 to {limits.step_tokens} tokens")
+    for chunk in chunks:
+        end = chunk.start + len(chunk.tokens)
+        if not (0 <= chunk.start < end <= limits.context and 0 <= chunk.outputs <= len(chunk.tokens)):
+            raise ValueError(f"positions {chunk.start} to {end} with {chunk.outputs} outputs are no valid chunk")
+        if min(chunk.tokens) < 0 or max(chunk.tokens) >= vocabulary:
+            raise ValueError("a token id is outside the vocabulary")
+        if len(chunk.pages) < pages_for(end) or min(chunk.pages) < 0 or max(chunk.pages) >= limits.pages:
+            raise ValueError("a chunk's pages are too few or outside the cache")

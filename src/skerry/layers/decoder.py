@@ -1,0 +1,93 @@
+"""A whole model: `embed`, `blocks` and `head`, runnable over any range of blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TypeVar
+
+from skerry.cache.layout import KeysAndValues
+from skerry.layers.attention import Attention
+from skerry.layers.feedforward import Mlp, RoutedExperts
+from skerry.ops import Linear, Norm, Ops, T
+from skerry.weights import Weight
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Weight
+    scale: float = 1.0
+
+    def forward(self, ops: Ops[T]) -> T:
+        return ops.embed(self.table, self.scale)
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: Norm
+    attention: Attention
+    feedforward_norm: Norm
+    feedforward: Mlp | RoutedExperts
+    branch_scale: float = 1.0
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        x = ops.add(x, self.attention.forward(ops, ops.norm(x, self.attention_norm)), self.branch_scale)
+        return ops.add(x, self.feedforward.forward(ops, ops.norm(x, self.feedforward_norm)), self.branch_scale)
+
+
+@dataclass(frozen=True)
+class Head:
+    norm: Norm
+    projection: Linear
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        return ops.linear(ops.norm(ops.outputs(x), self.norm), self.projection)[0]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    embed: Embedding
+    blocks: tuple[Block, ...]
+    head: Head
+    context: int  # the longest sequence that the model was made for
+
+    @property
+    def vocabulary(self) -> int:
+        return self.embed.table.shape[0]
+
+    @property
+    def state_width(self) -> int:
+        """Floats that a token carries from block to block. Only the blocks know what they mean."""
+        return self.embed.table.shape[1]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return find(self, Weight)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(cache.bytes_per_token for cache in find(self, KeysAndValues))
+
+    def forward(self, ops: Ops[T], blocks: range | None = None, state: T | None = None) -> T:
+        """Run `blocks` (all by default), after `embed` unless given a state, then `head` if they end the model."""
+        blocks = range(len(self.blocks)) if blocks is None else blocks
+        x = self.embed.forward(ops) if state is None else state
+        for index in blocks:
+            x = self.blocks[index].forward(ops, x)
+        return self.head.forward(ops, x) if blocks.stop == len(self.blocks) else x
+
+
+def find(tree: object, kind: type[Part]) -> list[Part]:
+    """Every distinct `kind` in a tree of layers, in the order of the fields."""
+
+    def walk(node: object) -> Iterator[Part]:
+        if isinstance(node, kind):
+            yield node
+        elif isinstance(node, tuple):
+            for item in node:
+                yield from walk(item)
+        elif is_dataclass(node) and not isinstance(node, Weight):
+            for field in fields(node):
+                yield from walk(getattr(node, field.name))
+
+    return list(dict.fromkeys(walk(tree)))

@@ -1,0 +1,20 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def pytest_configure():
+    # Tests never touch the user's cache. Set SKERRY_CACHE to keep compiled kernels from one run to the next.
+    if "SKERRY_CACHE" not in os.environ:
+        pytest_configure.cache = tempfile.TemporaryDirectory(prefix="skerry-tests-")
+        os.environ["SKERRY_CACHE"] = pytest_configure.cache.name
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """A folder with llama.cpp's tools in bin/ and its source in src/."""
+    if not os.environ.get("LLAMA_CPP_HOME"):
+        pytest.skip("set LLAMA_CPP_HOME to compare with llama.cpp")
+    return Path(os.environ["LLAMA_CPP_HOME"])
