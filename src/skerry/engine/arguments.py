@@ -1,0 +1,22 @@
+"""Checks on the numbers that users pass in."""
+
+import sys
+from numbers import Integral, Real
+
+from skerry.errors import SkerryError
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= least and (most is None or number <= most):
+            return number
+    span = f"of {least} or more" if most is None else f"from {least} to {most}"
+    raise SkerryError(f"{name} must be a whole number {span}, not {value!r}.")
+
+
+def check_number(name: str, value: object, least: float, most: float | None = None) -> None:
+    real = isinstance(value, Real) and not isinstance(value, bool)
+    if not (real and least <= value <= (most or sys.float_info.max)):  # type: ignore[operator]
+        span = f"of {least:g} or more" if most is None else f"from {least:g} to {most:g}"
+        raise SkerryError(f"{name} must be a number {span}, not {value!r}.")

@@ -1,0 +1,42 @@
+import zlib
+
+import numpy as np
+
+from skerry.cache.layout import PAGE_TOKENS
+from skerry.executor import check_step
+
+VOCABULARY = 50
+POISON = VOCABULARY - 1  # never generated; a sequence that holds it gets NaN
+
+
+def logits_after(tokens):
+    logits = np.random.default_rng(zlib.crc32(bytes(tokens))).standard_normal(VOCABULARY, np.float32)
+    logits[POISON] = np.nan if POISON in tokens else -np.inf
+    return logits
+
+
+class HashingExecutor:
+    """Its cache holds the ids themselves, and logits hash what it reads back, so any slip in paging shows."""
+
+    def __init__(self, limits):
+        self.limits = limits
+        self.cache = np.zeros((limits.pages, PAGE_TOKENS), np.uint8)
+        self.steps = []
+        self.before_step = lambda: None
+
+    def run(self, chunks, state=None):
+        check_step(chunks, self.limits, VOCABULARY)
+        pages = [page for chunk in chunks for page in chunk.pages]
+        assert len(pages) == len(set(pages))
+        self.before_step()
+        self.steps.append(chunks)
+        rows = []
+        for chunk in chunks:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                self.cache[chunk.pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
+            held, end = self.cache[list(chunk.pages)].ravel().tolist(), chunk.start + len(chunk.tokens)
+            rows += [logits_after(held[: position + 1]) for position in range(end - chunk.outputs, end)]
+        return np.array(rows).reshape(-1, VOCABULARY)
+
+    def close(self):
+        self.cache = None
