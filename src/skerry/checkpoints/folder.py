@@ -1,0 +1,88 @@
+"""A Hugging Face folder as a checkpoint. The hub's downloader picks its files by the same functions."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from skerry.checkpoints.checkpoint import Checkpoint, StoredTensor
+from skerry.checkpoints.reading import add_shard, damaged, read_json
+from skerry.checkpoints.safetensors_header import read_tensors
+from skerry.errors import SkerryError
+
+CONFIG = "config.json"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def _loose_safetensors(files: Collection[str]) -> list[str]:
+    return sorted(name for name in files if name.endswith(".safetensors") and "/" not in name and name[0] != ".")
+
+
+def holds_safetensors(files: Collection[str]) -> bool:
+    return CONFIG in files and (_INDEX in files or bool(_loose_safetensors(files)))
+
+
+def not_a_model(place: object, files: Collection[str]) -> SkerryError:
+    """Why a folder or repository that has neither kind of checkpoint cannot be opened."""
+    if "adapter_config.json" in files:
+        return SkerryError(f"{place} holds an adapter, not a whole model. Merge it into its base model first.")
+    if _INDEX in files or _loose_safetensors(files):
+        return SkerryError(f"{place} has safetensors weights but no {CONFIG}. Put the model's {CONFIG} beside them.")
+    if any(name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin" for name in files):
+        return SkerryError(
+            f"{place} has only pickled PyTorch weights (.bin), which can run code when read. "
+            "Convert them to safetensors, or use a GGUF file."
+        )
+    return SkerryError(
+        f"{place} holds no model weights. Expected {CONFIG} with {_SINGLE} or its shards, or a GGUF file."
+    )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise SkerryError(
+            f"{path} has a quantization_config ({method or 'unnamed method'}), which is not supported. "
+            "Use the unquantized model with --scheme, or a GGUF file."
+        )
+    return config
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+        raise damaged(path, "it has no weight_map from tensor names to file names")
+    for name in set(shards.values()):
+        # The name is judged, not its target: hub snapshots are links. Windows' rules catch both kinds of slash.
+        written = PureWindowsPath(name)
+        if written.anchor or ".." in written.parts or not name.isprintable():
+            raise SkerryError(f"{path} names the shard {name!r}, which is outside its folder. It is not safe to open.")
+    return shards
+
+
+def weight_files(place: object, files: Collection[str], locate: Callable[[str], Path]) -> dict[str, list[str]]:
+    """The safetensors files that make up the model, each with the tensors that the index expects in it."""
+    if _SINGLE in files:  # transformers, too, prefers this to an index
+        return {_SINGLE: []}
+    if _INDEX in files:
+        expected: dict[str, list[str]] = {}
+        for tensor, shard in _read_index(locate(_INDEX)).items():
+            expected.setdefault(shard, []).append(tensor)
+        return dict(sorted(expected.items()))
+    loose = _loose_safetensors(files)
+    if len(loose) > 1 or "-of-" in loose[0]:
+        raise SkerryError(f"{place} has safetensors shards but no {_INDEX}. Put the model's index beside them.")
+    return {loose[0]: []}
+
+
+def open_huggingface(folder: Path, files: Collection[str]) -> Checkpoint:
+    """`files` are the names in the folder, and satisfy `holds_safetensors`."""
+    config = read_config(folder / CONFIG)
+    tensors: dict[str, StoredTensor] = {}
+    for name, expected in weight_files(folder, files, folder.joinpath).items():
+        if not (folder / name).exists():
+            raise SkerryError(f"{folder / name} is missing. Download all of the model's weights into that folder.")
+        add_shard(tensors, read_tensors(folder / name))
+        if absent := [tensor for tensor in expected if tensor not in tensors]:
+            raise damaged(folder / name, f"it lacks tensor {absent[0]!r}, which {_INDEX} places in it")
+    return Checkpoint("huggingface", folder, config, tensors)

@@ -1,0 +1,73 @@
+"""The two requests that go to the hub, with their failures as plain messages.
+
+Both run on the calling thread, one file at a time. The client's own thread pool would hold up Ctrl-C.
+"""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from skerry.errors import SkerryError
+
+_LISTING_TIMEOUT_SECONDS = 15
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+
+
+def _explain(repository: str, error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    match error:
+        case errors.GatedRepoError():
+            return f"{repository} is gated. Ask for access at {constants.ENDPOINT}/{repository}, then {log_in}."
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                f"{repository} was not found, as a local path or as a model on the hub. "
+                f"Check the spelling; if the model is private, {log_in}."
+            )
+        case errors.OfflineModeIsEnabled():
+            return f"{repository} is not fully downloaded, and the hub is switched off. Unset HF_HUB_OFFLINE."
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            remedy = f"Check the model's name and your access ({log_in})" if status in (401, 403, 404) else "Try later"
+            return f"The hub answered HTTP {status} for {repository}. {remedy}."
+        case OSError() if error.errno in _DISK_ERRORS:
+            return (
+                f"Cannot save {repository} in {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Make room there, or set HF_HUB_CACHE to another folder."
+            )
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    return (
+        f"{repository} is not fully downloaded, and {constants.ENDPOINT} cannot be reached ({cause}). "
+        "Check the connection and run this again, or give a local path."
+    )
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client passes on the errors of its transports, which share no base class
+        raise SkerryError(_explain(repository, error)) from error
+
+
+def list_files(repository: str) -> tuple[str, list[str]]:
+    """The commit at the head of `main`, and the names of its files."""
+    import huggingface_hub
+
+    with _explained(repository):
+        info = huggingface_hub.model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
+        if not info.sha or not info.sha.isalnum():
+            raise ValueError("its answer names no commit")
+        return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def download(repository: str, commit: str, name: str) -> Path:
+    """A file's path in the cache. If it is not there yet, it is downloaded with a progress bar on stderr."""
+    import huggingface_hub
+
+    with _explained(repository):
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=commit))

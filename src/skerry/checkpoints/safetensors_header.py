@@ -1,0 +1,57 @@
+"""Where the tensors of one safetensors file lie. The `safetensors` package does not give out offsets."""
+
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from skerry.checkpoints.checkpoint import StoredTensor
+from skerry.checkpoints.reading import (
+    MAX_HEADER_BYTES,
+    check_extents,
+    check_shape,
+    damaged,
+    mapped,
+    parse_json,
+    truncated,
+)
+from skerry.errors import SkerryError
+from skerry.formats import BF16, F16, F32
+
+_DTYPES = MappingProxyType({"F32": F32, "F16": F16, "BF16": BF16})
+_MAX_DIMENSIONS = 8
+
+
+def _are_sizes(values: list[Any]) -> bool:
+    return all(type(value) is int and 0 <= value < 1 << 64 for value in values)
+
+
+def _tensor(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
+            shape
+        ) <= _MAX_DIMENSIONS and _are_sizes([*shape, begin, end]):
+            if dtype not in _DTYPES:
+                raise SkerryError(
+                    f"{path} stores tensor {name!r} as {dtype}, which is not supported. "
+                    f"Use the model's unquantized weights ({', '.join(_DTYPES)}) or a GGUF file."
+                )
+            tensor = StoredTensor(name, _DTYPES[dtype], tuple(shape) or (1,), path, data_start + begin)
+            check_shape(tensor)
+            if tensor.nbytes != end - begin:
+                raise damaged(path, f"tensor {name!r} has {end - begin:,} bytes, which is wrong for {dtype} {shape}")
+            return tensor
+    raise damaged(path, f"tensor {name!r} has no valid dtype, shape and offsets")
+
+
+def read_tensors(path: Path) -> list[StoredTensor]:
+    """A scalar is given the shape [1]."""
+    with mapped(path) as data:
+        size, data_start = len(data), 8 + int.from_bytes(data[:8], "little")
+        if data_start > size:
+            raise truncated(path, f"it has {size:,} bytes, but its safetensors header claims {data_start:,}")
+        if data_start > MAX_HEADER_BYTES:
+            raise damaged(path, f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        header = parse_json(path, data[8:data_start], unique_keys=True)
+    tensors = [_tensor(path, name, entry, data_start) for name, entry in header.items() if name != "__metadata__"]
+    check_extents(tensors, size)
+    return tensors

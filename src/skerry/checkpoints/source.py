@@ -1,0 +1,67 @@
+"""From what a user writes for MODEL to a checkpoint."""
+
+import os
+import re
+from pathlib import Path
+
+from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.checkpoints.folder import CONFIG, holds_safetensors, not_a_model, open_huggingface
+from skerry.checkpoints.gguf_names import gguf_models
+from skerry.checkpoints.gguf_reader import open_gguf
+from skerry.checkpoints.hub import ConfigCheck, fetch_model
+from skerry.errors import SkerryError
+
+_HUB_ID = re.compile(
+    r"(?P<site>hf://|(?:https://)?(?:huggingface|hf)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?",
+    re.ASCII,
+)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
+
+
+def _open_folder(folder: Path) -> Checkpoint:
+    files = {entry.name for entry in folder.iterdir()}
+    if holds_safetensors(files):
+        return open_huggingface(folder, files)
+    models = gguf_models(files)
+    if len(models) > 1:
+        raise SkerryError(f"{folder} holds several GGUF models. Give the path of one: {', '.join(models)}.")
+    if not models:
+        raise not_a_model(folder, files)
+    return open_gguf(folder / models[0])
+
+
+def _open_local(path: Path) -> Checkpoint:
+    if path.is_dir():
+        return _open_folder(path)
+    if path.suffix == ".safetensors" or path.name == CONFIG:
+        raise SkerryError(f"{path} is one part of a Hugging Face model. Give its folder instead: {path.parent}")
+    return open_gguf(path)
+
+
+def _locate(source: str | os.PathLike[str], check_config: ConfigCheck | None) -> Path:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's own raises on an unknown user)
+    if path.exists():
+        return path
+    remedy = "MODEL is a GGUF file, a Hugging Face folder, or a hub id such as org/name or org/name-GGUF:Q4_K_M."
+    if isinstance(source, str) and (hub := _HUB_ID.fullmatch(source)):
+        repository, tag = hub["repository"], hub["tag"]
+        names_a_file = not tag and repository.lower().endswith(_FILE_SUFFIXES)
+        if hub["site"] or not (names_a_file or Path(repository).parent.is_dir()):
+            return fetch_model(repository, tag, check_config)
+        if not names_a_file:
+            remedy = f"Check the path, or write hf://{source} if you mean a model on the hub."
+    raise SkerryError(f"No such file or folder: {os.fspath(source)}. {remedy}")
+
+
+def open_checkpoint(source: str | os.PathLike[str], check_config: ConfigCheck | None = None) -> Checkpoint:
+    """Read the headers of a GGUF file, a folder, a hub id (`org/name`) or a GGUF on the hub (`org/name-GGUF:Q4_K_M`).
+
+    `check_config` sees a hub model's config.json, and may refuse it, before the weights are downloaded.
+    """
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise SkerryError(f"Expected a model's path or hub id, not {source!r}.")
+    try:
+        # Tensors are read later, perhaps from another working folder. Links stay, since shards are found by name.
+        return _open_local(_locate(source, check_config).absolute())
+    except OSError as error:
+        raise SkerryError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
