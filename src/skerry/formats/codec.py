@@ -1,6 +1,11 @@
-"""Stored bytes to and from the canonical form, in NumPy. This is the reference; kernels have their own fast route."""
+"""Stored bytes to and from the canonical form. This is the reference; kernels have their own fast route.
+
+Decoding uses only what NumPy and torch have in common, so the torch backend runs the same code on its device.
+"""
 
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -19,14 +24,15 @@ class Blocks:
     mins: np.ndarray | None = None  # uint8 [blocks, sub-blocks]
 
 
-def _read_field(field: Field, stored: np.ndarray) -> np.ndarray:
-    elements = np.zeros((len(stored), field.count), np.uint8)
+def _read_field(arrays: ModuleType, field: Field, stored: Any) -> Any:
+    elements = arrays.zeros((len(stored), field.count), dtype=arrays.uint8, device=stored.device)
     below = 0
     for plane in field.planes:
         byte, shift = np.divmod(plane.positions, 8)
-        elements |= (stored[:, byte] >> shift.astype(np.uint8) & (1 << plane.width) - 1) << below
+        shifted = stored[:, byte] >> arrays.asarray(shift.astype(np.uint8), device=stored.device)
+        elements |= (shifted & (1 << plane.width) - 1) << below
         below += plane.width
-    return elements ^ np.uint8(field.stored_flip)
+    return elements ^ field.stored_flip
 
 
 def _write_field(field: Field, elements: np.ndarray, stored: np.ndarray) -> None:
@@ -38,18 +44,19 @@ def _write_field(field: Field, elements: np.ndarray, stored: np.ndarray) -> None
         rest = rest >> plane.width
 
 
-def unpack(format: BlockFormat, data: np.ndarray) -> Blocks:
+def unpack(format: BlockFormat, data: np.ndarray, arrays: ModuleType = np) -> Blocks:
     stored = data.reshape(-1, format.block_bytes)
 
     def half(offset: int) -> np.ndarray:
-        return stored[:, offset : offset + 2].copy().view(np.float16)
+        halves: np.ndarray = stored[:, offset : offset + 2].flatten().view(arrays.float16)
+        return halves[:, None]
 
     return Blocks(
-        codes=_read_field(format.codes, stored),
+        codes=_read_field(arrays, format.codes, stored),
         d=half(format.d_offset),
         dmin=None if format.dmin_offset is None else half(format.dmin_offset),
-        scales=_read_field(format.scales, stored) if format.scales else None,
-        mins=_read_field(format.mins, stored) if format.mins else None,
+        scales=_read_field(arrays, format.scales, stored) if format.scales else None,
+        mins=_read_field(arrays, format.mins, stored) if format.mins else None,
     )
 
 
@@ -67,15 +74,28 @@ def pack(format: BlockFormat, blocks: Blocks) -> np.ndarray:
 
 def dequantize(format: Format, data: np.ndarray) -> np.ndarray:
     """uint8 [..., row bytes] to float32 [..., columns]."""
+    values: np.ndarray = dequantize_with(np, format, data)
+    return values
+
+
+def dequantize_with(arrays: ModuleType, format: Format, data: Any) -> Any:
+    """`dequantize` for an array of the library `arrays`, which is NumPy or torch."""
+
+    def floats(values: Any) -> Any:
+        return arrays.asarray(values, dtype=arrays.float32, device=data.device, copy=True)
+
     if isinstance(format, FloatFormat):
-        return data.view(format.dtype).astype(np.float32)
-    blocks = unpack(format, data)
-    step = blocks.d.astype(np.float32)
-    if format.scales and blocks.scales is not None:
-        step = step * (blocks.scales.astype(np.float32) - format.scales.zero)
-    levels = np.array(format.levels, np.float32)[blocks.codes]
-    values: np.ndarray = levels.reshape(len(step), -1, format.sub_block) * step[..., None]
+        return floats(data.view(format.dtype if arrays is np else getattr(arrays, format.dtype)))
+    blocks = unpack(format, data, arrays)
+    step = floats(blocks.d)
+    if format.scales:
+        step = step * (floats(blocks.scales) - format.scales.zero)
+    if format.codebook:
+        levels = floats(format.codebook)[arrays.asarray(blocks.codes, dtype=arrays.int32, device=data.device)]
+    else:
+        levels = floats(blocks.codes) - format.codes.zero
+    values = levels.reshape(len(step), -1, format.sub_block) * step[..., None]
     if blocks.dmin is not None:
-        low = format.min_sign * blocks.dmin.astype(np.float32)
+        low = format.min_sign * floats(blocks.dmin)
         values += (low if blocks.mins is None else low * blocks.mins)[..., None]
     return values.reshape(*data.shape[:-1], -1)

@@ -1,0 +1,41 @@
+"""Weights on a torch device. They stay packed as they are stored, and become floats only while they are used."""
+
+import torch
+
+from skerry.formats.codec import dequantize_with
+from skerry.weights import Weight
+
+Index = tuple[int | slice | torch.Tensor, ...]
+
+
+class TorchWeights:
+    def __init__(self, device: str | torch.device = "cpu") -> None:
+        self.device = torch.device(device)
+        self._packed: dict[Weight, torch.Tensor] = {}
+        self._substitutes: dict[Weight, torch.Tensor] = {}
+
+    def packed(self, weight: Weight) -> torch.Tensor:
+        """The stored bytes as uint8 [*shape[:-1], row bytes], read from the file at their first use."""
+        if weight not in self._packed:
+            data = torch.empty((len(weight.parts), weight.parts[0].nbytes), dtype=torch.uint8)
+            for target, part in zip(data.numpy(), weight.parts, strict=True):
+                target[:] = part.read().ravel()
+            self._packed[weight] = data.view(*weight.shape[:-1], -1).to(self.device)
+        return self._packed[weight]
+
+    def floats(self, weight: Weight, index: Index = ()) -> torch.Tensor:
+        """`weight[index]` as float32. The index picks experts and rows, and only those are decoded."""
+        if weight in self._substitutes:
+            return self._substitutes[weight][index]
+        values: torch.Tensor = dequantize_with(torch, weight.format, self.packed(weight)[index])
+        return values
+
+    def substitute(self, weight: Weight, values: torch.Tensor) -> None:
+        """Compute with these floats in place of the stored weight, so that gradients can reach them."""
+        if values.shape != weight.shape:
+            raise ValueError(f"{weight.name} has the shape {weight.shape}, not {tuple(values.shape)}")
+        self._substitutes[weight] = values
+
+    def clear(self) -> None:
+        self._packed.clear()
+        self._substitutes.clear()

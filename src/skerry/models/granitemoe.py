@@ -1,0 +1,41 @@
+"""IBM's Granite MoE: Llama's attention, routed experts in every block, and four constant multipliers."""
+
+from types import MappingProxyType
+
+from skerry.layers.decoder import Block, Decoder
+from skerry.models import hyperparameters as hp
+from skerry.models.architecture import Architecture
+from skerry.models.builder import Builder
+from skerry.models.llama import LLAMA
+from skerry.models.names import Name, expert_names
+from skerry.models.settings import POSITIVE, Setting
+
+EMBEDDING_SCALE = Setting("embedding_multiplier", "embedding_scale", POSITIVE)
+SCORE_SCALE = Setting("attention_multiplier", "attention.scale", POSITIVE)
+BRANCH_SCALE = Setting("residual_multiplier", "residual_scale", POSITIVE)
+LOGIT_DIVISOR = Setting("logits_scaling", "logit_scale", POSITIVE)
+
+ROUTER = Name("block_sparse_moe.router.layer", "ffn_gate_inp", "router", also=("block_sparse_moe.router.weight",))
+EXPERTS = expert_names("block_sparse_moe", gate_up="input_linear.weight", down="output_linear.weight")
+
+
+def build(builder: Builder) -> Decoder:
+    settings = builder.settings
+
+    def block(layer: int) -> Block:
+        attention = builder.attention(layer, settings.get(SCORE_SCALE, builder.head_size**-0.5))
+        experts = builder.routed_experts(layer, ROUTER, EXPERTS)
+        return builder.block(layer, attention, experts, settings.get(BRANCH_SCALE, 1.0))
+
+    return builder.decoder(block, settings.get(EMBEDDING_SCALE, 1.0), 1 / settings.get(LOGIT_DIVISOR))
+
+
+GRANITE_MOE = Architecture(
+    model_type="granitemoe",
+    gguf_name="granitemoe",
+    build=build,
+    gguf_interleaves=True,
+    config_defaults=MappingProxyType(
+        {**LLAMA.config_defaults, hp.EXPERTS: 8, hp.ACTIVE_EXPERTS: 2, SCORE_SCALE: 1.0, LOGIT_DIVISOR: 1.0}
+    ),
+)

@@ -1,0 +1,164 @@
+"""Rotary position encodings as config.json and GGUF describe them.
+
+Frequencies are worked out in float32 and in transformers' order, because a rounding error grows with the position.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from skerry.formats import dequantize
+from skerry.models.hyperparameters import CONTEXT
+from skerry.models.settings import FLAG, POSITIVE, SIZE, TABLE, TEXT, Setting, Settings, number
+from skerry.models.tensors import Tensors
+
+OLD_TABLE = Setting("rope_scaling", None, TABLE)
+NEW_TABLE = Setting("rope_parameters", None, TABLE)
+
+# In config.json these lie in one of those two tables. BASE, FRACTION and ORIGINAL_CONTEXT may also lie beside it.
+TYPE = Setting("rope_type", "rope.scaling.type", TEXT)
+OLD_TYPE = Setting("type", None, TEXT)
+BASE = Setting("rope_theta", "rope.freq_base", number(1.001))
+FRACTION = Setting("partial_rotary_factor", None, number(0, 1))
+CHANNELS = Setting(None, "rope.dimension_count", SIZE)
+FACTOR = Setting("factor", "rope.scaling.factor", number(1e-3, 1e9))
+OLD_FACTOR = Setting(None, "rope.scale_linear", FACTOR.kind)
+ORIGINAL_CONTEXT = Setting("original_max_position_embeddings", "rope.scaling.original_context_length", SIZE)
+MAGNITUDE = Setting(None, "rope.scaling.attn_factor", POSITIVE)  # on top of YaRN's own
+
+SLOW_TURNS = Setting("low_freq_factor", None, POSITIVE)
+FAST_TURNS = Setting("high_freq_factor", None, POSITIVE)
+
+YARN_FAST_TURNS = Setting("beta_fast", "rope.scaling.yarn_beta_fast", number(0))
+YARN_SLOW_TURNS = Setting("beta_slow", "rope.scaling.yarn_beta_slow", number(0))
+YARN_TRUNCATES = Setting("truncate", None, FLAG)
+YARN_MAGNITUDE = Setting("attention_factor", "rope.scaling.yarn_attn_factor", POSITIVE)
+YARN_GROWTH = Setting("mscale", None, number(0, 1e3))
+YARN_SHARED_GROWTH = Setting("mscale_all_dim", None, number(0, 1e3))
+YARN_MIX = Setting(None, "rope.scaling.yarn_ext_factor", number(-1))
+
+DIVISORS_TENSOR = "rope_freqs.weight"
+_MOST_CHANNELS = 4096
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: np.ndarray  # float32 radians per position
+    magnitude: float = 1.0
+    # How to say the same in GGUF: settings, and a tensor that divides the frequencies where they do not suffice.
+    gguf_settings: Mapping[Setting[Any], Any] = field(default_factory=dict)
+    gguf_divisors: np.ndarray | None = None
+
+
+def read_rope(settings: Settings, tensors: Tensors, head_size: int) -> Rope:
+    if head_size % 2 or head_size > _MOST_CHANNELS:
+        settings.unsupported(f"a head size of {head_size}", f"even sizes up to {_MOST_CHANNELS}")
+    rope = _from_gguf(settings, tensors, head_size) if settings.is_gguf else _from_config(settings, head_size)
+    return replace(rope, gguf_settings={**rope.gguf_settings, CHANNELS: head_size})
+
+
+def _from_config(settings: Settings, channels: int) -> Rope:
+    table = settings.peek(OLD_TABLE) or settings.peek(NEW_TABLE) or {}
+    if any(isinstance(value, Mapping) for value in table.values()):
+        settings.unsupported("a RoPE for each type of layer", "one RoPE for all layers")
+    scaling = Settings(table, settings.origin)
+    base = scaling.peek(BASE) or settings.peek(BASE) or 10000.0
+    kind = scaling.peek(TYPE) or scaling.peek(OLD_TYPE) or "default"
+    original = settings.peek(ORIGINAL_CONTEXT) or scaling.peek(ORIGINAL_CONTEXT) or settings.get(CONTEXT)
+    if kind == "default":  # transformers ignores FRACTION here, and cannot run the other types with one
+        return _linear(base, channels, 1.0)
+    if (scaling.peek(FRACTION) or settings.peek(FRACTION) or 1) != 1:
+        settings.unsupported(f"partial_rotary_factor with the RoPE type {kind}", "rotating whole heads")
+    if kind == "linear":
+        return _linear(base, channels, scaling.get(FACTOR))
+    if kind == "llama3":
+        return _llama3(scaling, base, channels, original)
+    if kind == "yarn":
+        return _yarn(scaling, base, channels, original, scaling.get(FACTOR, settings.get(CONTEXT) / original))
+    settings.unsupported(f"the RoPE type {kind}", "default, linear, llama3, yarn")
+
+
+def _from_gguf(settings: Settings, tensors: Tensors, channels: int) -> Rope:
+    if (rotated := settings.peek(CHANNELS) or channels) != channels:
+        settings.unsupported(f"rotating {rotated} of a head's {channels} channels", "rotating whole heads")
+    base = settings.peek(BASE) or 10000.0
+    kind = settings.peek(TYPE) or "linear"
+    factor = settings.peek(FACTOR) or settings.peek(OLD_FACTOR) or 1.0
+    if kind in ("none", "linear"):
+        rope = _linear(base, channels, factor if kind == "linear" else 1.0)
+    elif kind == "yarn":
+        if settings.peek(YARN_MIX) not in (None, -1, 1):
+            settings.unsupported(f"{settings.key(YARN_MIX)} = {settings.peek(YARN_MIX)}", "1")
+        rope = _yarn(settings, base, channels, settings.peek(ORIGINAL_CONTEXT) or settings.get(CONTEXT), factor)
+    else:
+        settings.unsupported(f"the RoPE type {kind}", "none, linear, yarn")
+    if gain := settings.peek(MAGNITUDE):
+        stored_gain = gain * rope.gguf_settings.get(MAGNITUDE, 1.0)
+        rope = replace(
+            rope, magnitude=rope.magnitude * gain, gguf_settings={**rope.gguf_settings, MAGNITUDE: stored_gain}
+        )
+    if tensors.shape(DIVISORS_TENSOR) is None:
+        return rope
+    stored = tensors.take(DIVISORS_TENSOR, (channels // 2,))
+    divisors = dequantize(stored.format, stored.read())
+    if not all(map(POSITIVE.accepts, divisors.tolist())):
+        settings.damaged(f"each value in {DIVISORS_TENSOR} must be {POSITIVE.description}")
+    both = divisors if rope.gguf_divisors is None else divisors * rope.gguf_divisors
+    return replace(rope, frequencies=rope.frequencies / divisors, gguf_divisors=both)
+
+
+def _periods(base: float, channels: int) -> np.ndarray:
+    """Positions per radian for each pair of channels, before any scaling."""
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / channels
+    periods: np.ndarray = np.power(np.float32(base), exponents, dtype=np.float64).astype(np.float32)
+    return periods
+
+
+def _linear(base: float, channels: int, factor: float) -> Rope:
+    scaling: dict[Setting[Any], Any] = {} if factor == 1 else {TYPE: "linear", FACTOR: factor}
+    return Rope(1 / _periods(base, channels) / factor, gguf_settings={BASE: base, **scaling})
+
+
+def _llama3(scaling: Settings, base: float, channels: int, original: int) -> Rope:
+    """Pairs that turn few times in the original context slow down by `factor`, and those that turn often do not."""
+    factor, slow, fast = scaling.get(FACTOR), scaling.get(SLOW_TURNS), scaling.get(FAST_TURNS)
+    if fast < slow:
+        scaling.damaged(f"high_freq_factor ({fast:g}) is below low_freq_factor ({slow:g})")
+    plain = 1 / _periods(base, channels)
+    turns = 1 / (1 / plain * (2 * math.pi)) * original
+    kept = np.clip((turns - slow) / max(fast - slow, 1e-9), 0, 1)
+    frequencies = (1 - kept) * plain / factor + kept * plain
+    return Rope(frequencies, gguf_settings={BASE: base}, gguf_divisors=plain / frequencies)
+
+
+def _yarn(scaling: Settings, base: float, channels: int, original: int, factor: float) -> Rope:
+    """As `_llama3`, but the blend is linear in the pair's index, and the rotation also lengthens its vectors."""
+
+    def pair_that_turns(times: float) -> float:
+        return channels * (math.log(original) - math.log(times * 2 * math.pi)) / (2 * math.log(base))
+
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * math.log(max(factor, 1))
+
+    fast, slow = scaling.peek(YARN_FAST_TURNS) or 32.0, scaling.peek(YARN_SLOW_TURNS) or 1.0
+    truncates = scaling.peek(YARN_TRUNCATES) is not False
+    first, last = pair_that_turns(fast), pair_that_turns(slow)
+    if truncates:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, channels - 1)
+    kept = 1 - np.clip((np.arange(channels // 2, dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
+    periods = _periods(base, channels)
+    frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+
+    rate, shared_rate = scaling.peek(YARN_GROWTH), scaling.peek(YARN_SHARED_GROWTH)
+    usual = growth(rate) / growth(shared_rate) if rate and shared_rate else growth(1)
+    magnitude = scaling.peek(YARN_MAGNITUDE) or usual
+    if (fast, slow, truncates) != (32, 1, True) or factor < 1:  # llama.cpp's YaRN has no other blend
+        return Rope(frequencies, magnitude, {BASE: base, MAGNITUDE: magnitude}, 1 / periods / frequencies)
+    gain = magnitude / growth(1)
+    return Rope(
+        frequencies, magnitude, {BASE: base, TYPE: "yarn", FACTOR: factor, ORIGINAL_CONTEXT: original, MAGNITUDE: gain}
+    )

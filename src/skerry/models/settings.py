@@ -1,0 +1,97 @@
+"""Checked reading of hyperparameters, from config.json or from GGUF metadata."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NoReturn, TypeVar
+
+from skerry.errors import SkerryError
+
+V = TypeVar("V")
+
+
+@dataclass(frozen=True)
+class Kind(Generic[V]):
+    """The values that a hyperparameter may take."""
+
+    description: str
+    accepts: Callable[[Any], bool]
+    convert: Callable[[Any], V]
+
+
+def count(most: int) -> Kind[int]:
+    return Kind(
+        f"a whole number from 1 to {most}",
+        lambda value: type(value) in (int, float) and 1 <= value <= most and value == int(value),
+        int,
+    )
+
+
+def number(least: float, most: float = 1e30) -> Kind[float]:
+    """The bounds keep a value finite and nonzero in float32. NaN fails the comparison."""
+    return Kind(
+        f"a number from {least:g} to {most:g}",
+        lambda value: type(value) in (int, float) and least <= value <= most,
+        float,
+    )
+
+
+SIZE = count(2**31 - 1)
+POSITIVE = number(1e-30)
+FLAG = Kind("true or false", lambda value: isinstance(value, bool), bool)
+TEXT = Kind("a string", lambda value: isinstance(value, str), str)
+TABLE = Kind[dict[str, Any]]("a JSON object", lambda value: isinstance(value, Mapping), dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Setting(Generic[V]):
+    """A hyperparameter under both of its names. A name is None if that kind of file does not store it."""
+
+    config_key: str | None
+    gguf_key: str | None  # without the architecture's prefix
+    kind: Kind[V]
+
+
+class Settings:
+    """One checkpoint's hyperparameters. What a model reads from here is what its GGUF file will hold."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str, gguf_architecture: str | None = None) -> None:
+        self._values = values
+        self._gguf_architecture = gguf_architecture
+        self.origin = origin
+        self.used: dict[Setting[Any], Any] = {}
+
+    @property
+    def is_gguf(self) -> bool:
+        return self._gguf_architecture is not None
+
+    def key(self, setting: Setting[Any]) -> str | None:
+        if self.is_gguf:
+            return setting.gguf_key and f"{self._gguf_architecture}.{setting.gguf_key}"
+        return setting.config_key
+
+    def peek(self, setting: Setting[V]) -> V | None:
+        """The checked value, or None if it is unset, without counting it as used."""
+        key = self.key(setting)
+        value = self._values.get(key) if key else None
+        if value is None or (self.is_gguf and type(value) in (int, float) and value == 0):  # llama.cpp's "unset"
+            return None
+        if not setting.kind.accepts(value):
+            self.damaged(f"{key} is {reprlib.repr(value)}, but must be {setting.kind.description}")
+        return setting.kind.convert(value)
+
+    def get(self, setting: Setting[V], fallback: V | None = None) -> V:
+        """The checked value. Without a fallback, the checkpoint must have one."""
+        value = self.peek(setting)
+        if value is None:
+            value = fallback
+        if value is None:
+            self.damaged(f"{self.key(setting)} is not set")
+        self.used[setting] = value
+        return value
+
+    def damaged(self, fault: str) -> NoReturn:
+        raise SkerryError(f"{self.origin}: {fault}. Correct it, or download or convert the model again.")
+
+    def unsupported(self, what: str, supported: str) -> NoReturn:
+        raise SkerryError(f"{self.origin}: {what} is not supported. Supported: {supported}.")
