@@ -1,0 +1,120 @@
+"""The ways in which Hugging Face folders spell the same model."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from skerry.checkpoints import read_json
+from skerry.models import check_config
+from skerry.models.registry import ARCHITECTURES
+from tests.models.editing import ABSENT, edited
+from tests.models.running import TOKENS, assert_same_logits, load, torch_logits
+from tests.models.variants import LLAMA3, VARIANTS, YARN
+from tests.tiny import load_reference, reference_logits
+
+
+def assert_runs_as_transformers_does(folder):
+    assert_same_logits(torch_logits(load(folder)), reference_logits(load_reference(folder), TOKENS))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"rope_theta": 1500000, "rope_scaling": None},
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192, "factor": 32.0}},
+        {"rope_scaling": {"type": "linear", "factor": 2.5}},
+        {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}},
+        {"rope_scaling": YARN | {"factor": None}},
+        {"rope_scaling": YARN | {"truncate": False, "mscale": 0.7}},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 32},
+        {"rope_theta": 50.0, "rope_parameters": YARN | {"rope_theta": 7e4, "mscale": 1.0, "mscale_all_dim": 0.7}},
+        {"rope_theta": 50.0, "rope_parameters": {"rope_type": "default"}},
+        {"partial_rotary_factor": 0.5},
+    ],
+    ids=str,
+)
+def test_rope_has_the_float32_values_of_transformers(tiny, tmp_path, config):
+    folder = edited(tiny("llama").folder, tmp_path, **{"rope_parameters": ABSENT} | config)
+    expected = load_reference(folder).model.rotary_emb
+    rotation = load(folder).decoder.blocks[0].attention.heads.rotation
+    np.testing.assert_array_max_ulp(np.float32(rotation.frequencies), expected.inv_freq.numpy(), maxulp=2)
+    assert rotation.magnitude == pytest.approx(expected.attention_scaling)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda architecture: architecture.model_type)
+def test_defaults_are_those_of_transformers(architecture):
+    config = transformers.AutoConfig.for_model(architecture.model_type)
+    for setting, value in architecture.config_defaults.items():
+        assert getattr(config, setting.config_key, value) == value
+
+
+def test_keys_left_out_of_the_config(tiny, tmp_path):
+    keys = ["rms_norm_eps", "num_experts_per_tok", "hidden_act", "attention_bias", "logits_scaling"]
+    keys += [f"{part}_multiplier" for part in ("embedding", "attention", "residual")]
+    assert_runs_as_transformers_does(edited(tiny("granite").folder, tmp_path, **dict.fromkeys(keys, ABSENT)))
+
+
+@pytest.mark.parametrize("config", [{"sliding_window": 512}, {"sliding_window": 8, "use_sliding_window": False}])
+def test_a_window_that_hides_nothing(tiny, tmp_path, config):
+    assert_same_logits(torch_logits(load(edited(tiny("llama").folder, tmp_path, **config))), tiny("llama").logits)
+
+
+@pytest.mark.parametrize("parts", [None, ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")])
+def test_experts_fused_or_one_by_one_are_the_same_model(tiny, tmp_path, parts):
+    def respell(tensors):
+        for layer in range(3):
+            module = f"model.layers.{layer}.block_sparse_moe"
+            gate_up, down = (tensors.pop(f"{module}.{side}_linear.weight") for side in ("input", "output"))
+            tensors[f"{module}.router.weight"] = tensors.pop(f"{module}.router.layer.weight")
+            if parts is None:
+                tensors |= {f"{module}.experts.gate_up_proj": gate_up, f"{module}.experts.down_proj": down}
+                continue
+            for part, stack in zip(parts, (*gate_up.chunk(2, 1), down), strict=True):
+                tensors |= {f"{module}.experts.{index}.{part}.weight": rows for index, rows in enumerate(stack)}
+
+    published, respelt = load(tiny("granite").folder), load(edited(tiny("granite").folder, tmp_path, respell))
+    assert [weight.name for weight in respelt.decoder.weights] == [weight.name for weight in published.decoder.weights]
+    np.testing.assert_array_equal(torch_logits(respelt), torch_logits(published))
+
+
+def test_a_tied_head_is_the_embedding(tiny):
+    decoder = load(tiny("granite").folder).decoder
+    assert decoder.head.projection.weight is decoder.embed.table
+
+
+def test_a_stored_head_is_used_although_the_config_ties_it(tiny, tmp_path):
+    assert_runs_as_transformers_does(edited(tiny("llama").folder, tmp_path, tie_word_embeddings=True))
+
+
+def test_a_tied_weight_stored_under_the_name_of_the_head(tiny, tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    assert_runs_as_transformers_does(edited(tiny("granite").folder, tmp_path, rename))
+
+
+def test_saved_rope_buffers_are_skipped(tiny, tmp_path):
+    buffer = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(24)}
+    folder = edited(tiny("llama").folder, tmp_path, lambda tensors: tensors.update(buffer))
+    assert_same_logits(torch_logits(load(folder)), tiny("llama").logits)
+
+
+def test_good_configs_pass_the_check_before_a_download(tiny):
+    for variant in VARIANTS:
+        assert check_config(read_json(tiny(variant).folder / "config.json")) is None
+
+
+def test_building_imports_nothing_slow(tiny):
+    script = """
+import sys
+from skerry.checkpoints import open_checkpoint
+from skerry.models import build_model
+build_model(open_checkpoint(sys.argv[1]))
+print(sorted({"torch", "transformers", "gguf"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tiny("granite").folder], text=True).strip() == "[]"

@@ -1,0 +1,110 @@
+"""GGUF files from llama.cpp's converter, from the gguf package, and from a model's own description of itself."""
+
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.models.editing import export, exported_tensors, write_plain_gguf
+from tests.models.running import PROMPT, assert_same_logits, load, torch_logits
+from tests.models.variants import VARIANTS
+
+# The converter writes neither of these to the file, so its GGUF is another model.
+CONVERTIBLE = [name for name in VARIANTS if name not in ("llama-yarn-untruncated", "llama-yarn-mscale")]
+
+# One process for all, because the converter is slow to start. Tiny models have no tokenizer for it to write.
+CONVERT = """
+import sys
+source, out, *folders = sys.argv[1:]
+sys.path.insert(0, source)
+import convert_hf_to_gguf
+from conversion.llama import LlamaModel
+LlamaModel.set_vocab = LlamaModel._set_vocab_none
+for index, folder in enumerate(folders):
+    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{out}/{index}.gguf"]
+    convert_hf_to_gguf.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def converted(llama_cpp, tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("converted")
+    folders = [tiny(variant).folder for variant in CONVERTIBLE]
+    subprocess.run([sys.executable, "-B", "-c", CONVERT, llama_cpp / "src", out, *folders], check=True)
+    return {variant: out / f"{index}.gguf" for index, variant in enumerate(CONVERTIBLE)}
+
+
+@pytest.mark.parametrize("variant", CONVERTIBLE)
+def test_runs_what_llama_cpp_converted(tiny, converted, make_executor, variant):
+    assert_same_logits(make_executor(load(converted[variant]).decoder).run([PROMPT]), tiny(variant).logits)
+
+
+@pytest.mark.parametrize("variant", [name for name in CONVERTIBLE if name != "llama-yarn-tuned"])
+def test_exports_what_llama_cpp_converts(tiny, converted, variant):
+    model, theirs = load(tiny(variant).folder), gguf.GGUFReader(converted[variant])
+    tensors, metadata = exported_tensors(model), model.gguf_metadata()
+    assert set(tensors) == {tensor.name for tensor in theirs.tensors}
+    for tensor in theirs.tensors:
+        np.testing.assert_allclose(tensors[tensor.name], tensor.data, rtol=1e-6)
+    for key, field in theirs.fields.items():
+        if key.startswith(f"{model.architecture}."):
+            assert (metadata[key].value, metadata[key].type) == (pytest.approx(field.contents()), field.types[0])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_export_keeps_the_model_and_its_names(tiny, tmp_path, variant):
+    original = load(tiny(variant).folder)
+    once = load(export(original, tmp_path / "once.gguf"))
+    twice = load(export(once, tmp_path / "twice.gguf"))
+    for model in (once, twice):
+        assert [weight.name for weight in model.decoder.weights] == [weight.name for weight in original.decoder.weights]
+        assert_same_logits(torch_logits(model), tiny(variant).logits)
+
+
+@pytest.mark.parametrize("variant", ["llama-biases", "llama-linear", "granite"])
+def test_runs_a_sparse_header_with_names_from_the_gguf_package(tiny, tmp_path, make_executor, variant):
+    """Nothing here comes from Skerry. As in older files, the header has no vocabulary size and no head size."""
+    reference = tiny(variant).reference
+    config, keys = reference.config, gguf.Keys
+    header = {
+        keys.General.ARCHITECTURE: config.model_type,
+        keys.LLM.BLOCK_COUNT: 3,
+        keys.LLM.CONTEXT_LENGTH: 512,
+        keys.LLM.EMBEDDING_LENGTH: 192,
+        keys.LLM.FEED_FORWARD_LENGTH: 160,
+        keys.Attention.HEAD_COUNT: 4,
+        keys.Attention.HEAD_COUNT_KV: 2,
+        keys.Attention.LAYERNORM_RMS_EPS: config.rms_norm_eps,
+        keys.Rope.FREQ_BASE: config.rope_parameters["rope_theta"],
+        keys.Rope.SCALING_FACTOR: config.rope_parameters.get("factor", 0.0),
+        keys.LLM.EXPERT_COUNT: getattr(config, "num_local_experts", 0),
+    }
+    if variant == "granite":
+        header |= {
+            keys.LLM.EXPERT_USED_COUNT: config.num_experts_per_tok,
+            keys.LLM.EMBEDDING_SCALE: config.embedding_multiplier,
+            keys.LLM.RESIDUAL_SCALE: config.residual_multiplier,
+            keys.LLM.LOGIT_SCALE: config.logits_scaling,
+            keys.Attention.SCALE: config.attention_multiplier,
+        }
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3)
+    tensors = {}
+    for name, parameter in reference.named_parameters():
+        values = parameter.detach().numpy()
+        if "q_proj" in name or "k_proj" in name:
+            values = values.reshape(-1, 2, 24, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+        if "block_sparse_moe" not in name:
+            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+            continue
+        stored = {"weight": ["gate_inp"], "gate_up_proj": ["gate_exps", "up_exps"], "down_proj": ["down_exps"]}
+        parts = stored[name.split(".")[-1]]
+        for part, rows in zip(parts, np.split(values, len(parts), 1), strict=True):
+            tensors[f"blk.{name.split('.')[2]}.ffn_{part}.weight"] = rows
+    metadata = {
+        key.format(arch=config.model_type): gguf.GGUFValue(value, gguf.GGUFValueType.get_type(value))
+        for key, value in header.items()
+    }
+    decoder = load(write_plain_gguf(tmp_path / "model.gguf", metadata, tensors)).decoder
+    assert_same_logits(make_executor(decoder).run([PROMPT]), tiny(variant).logits)
