@@ -8,6 +8,7 @@ from typing import Literal
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from skerry.backends.cpu.vector.kernel import Kernel
 from skerry.backends.cpu.vector.types import i8, i16, i32, u8, u16
 from skerry.backends.cpu.vector.values import Value, where
 from skerry.errors import SkerryError
@@ -33,7 +34,8 @@ class InstructionSet:
         """`total` plus the sums of neighbouring products. `total` is int16 for "pairs", and otherwise int32."""
         k, weights, activations = total.k, weights.view(i8), activations.view(i8)
         if self.byte_dot is None:
-            return total + _sum_neighbours(_sum_neighbours((weights.to(i16) * activations.to(i16)).to(i32)))
+            low, high = _halves(_dot_halves(weights.view(i16), activations.view(i16)).view(i32))
+            return total + low + high
         if self.byte_products == "pairs":
             return self.pin(total + k.intrinsic(self.byte_dot, total.type, weights, activations))
         if self.architecture == "x86_64":  # LLVM before 22 declares these operands as int32, and 22 upgrades them
@@ -44,7 +46,7 @@ class InstructionSet:
         """int32 `total` plus the sums of pairs of int16 products."""
         left, right = left.view(i16), right.view(i16)
         if self.word_dot is None:
-            return total + _sum_neighbours(left.to(i32) * right.to(i32))
+            return total + _dot_halves(left.view(i32), right.view(i32))
         if self.byte_products == "pairs":
             return self.pin(total + total.k.intrinsic(self.word_dot, total.type, left, right))
         return total.k.intrinsic(self.word_dot, total.type, total, left.view(i32), right.view(i32))
@@ -74,16 +76,23 @@ class InstructionSet:
         pinned = register.k.builder.asm(signature, "", f"={self.register_constraint},0", [register.llvm], True)
         return Value(register.k, register.type, pinned)
 
-    def relax(self, anything: Value) -> None:
+    def relax(self, k: Kernel) -> None:
         """Tell the core that this thread is spinning."""
         if self.architecture == "x86_64":
-            anything.k.intrinsic("llvm.x86.sse2.pause", u16, void=True)
+            k.intrinsic("llvm.x86.sse2.pause", u16, void=True)
         elif self.architecture == "aarch64":
-            anything.k.intrinsic("llvm.aarch64.hint", u16, anything.k.constant(i32, 1), void=True)
+            k.intrinsic("llvm.aarch64.hint", u16, k.constant(i32, 1), void=True)
 
 
-def _sum_neighbours(x: Value) -> Value:
-    return x[0::2] + x[1::2]
+def _halves(x: Value) -> tuple[Value, Value]:
+    """The signed halves of each lane. Shifts suit every vector unit, where shuffles do not."""
+    half = x.type.bits // 2
+    return x << half >> half, x >> half
+
+
+def _dot_halves(left: Value, right: Value) -> Value:
+    (left_low, left_high), (right_low, right_high) = _halves(left), _halves(right)
+    return left_low * right_low + left_high * right_high
 
 
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2"})

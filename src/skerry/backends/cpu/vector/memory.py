@@ -99,33 +99,34 @@ class Variable:
 class Slot(Generic[Loaded]):
     """Eight bytes of a `Record`."""
 
-    def __init__(self, read: Callable[[Pointer], Loaded]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[Pointer], Loaded], write: Callable[[Any], int]) -> None:
+        self._read, self._write = read, write
 
     def __set_name__(self, owner: type[Record], name: str) -> None:
         self._index = len(owner.names)
-        owner.names = (*owner.names, name)
+        owner.names, owner.writers = (*owner.names, name), (*owner.writers, self._write)
 
     def __get__(self, record: Record, owner: type[Record]) -> Loaded:
         return self._read(record.pointer + self._index)
 
 
 def integer() -> Slot[Value]:
-    return Slot(Pointer.load)
+    return Slot(Pointer.load, as_word)
 
 
 def real() -> Slot[Value]:
-    return Slot(lambda slot: slot.cast(f32).load())
+    return Slot(lambda slot: slot.cast(f32).load(), lambda number: int(np.float32(number).view(np.int32)))
 
 
 def address(element: Type = u8) -> Slot[Pointer]:
-    return Slot(lambda slot: Pointer.at(slot.load(), element))
+    return Slot(lambda slot: Pointer.at(slot.load(), element), as_word)
 
 
 class Record:
     """A struct that Python writes and kernels read. Declare its slots with `integer`, `real` and `address`."""
 
     names: ClassVar[tuple[str, ...]] = ()
+    writers: ClassVar[tuple[Callable[[Any], int], ...]] = ()
 
     def __init__(self, pointer: Pointer) -> None:
         self.pointer = pointer.cast(i64)
@@ -134,13 +135,20 @@ class Record:
         """A neighbour in an array of records."""
         return type(self)(self.pointer + index * len(self.names))
 
+    def slot(self, name: str) -> Pointer:
+        return self.pointer + self.names.index(name)
+
+    def write(self, **slots: Value) -> None:
+        for name, value in slots.items():
+            self.slot(name).store(value)
+
     @classmethod
     def pack(cls, **slots: float | np.ndarray) -> np.ndarray:
         """The record as int64. Slots left out are 0. An array stands for its address: keep it alive."""
         packed = np.zeros(len(cls.names), np.int64)
         for name, value in slots.items():
-            word = np.float32(value).view(np.int32) if isinstance(value, float) else as_word(value)
-            packed[cls.names.index(name)] = word
+            index = cls.names.index(name)
+            packed[index] = cls.writers[index](value)
         return packed
 
 

@@ -1,0 +1,89 @@
+"""The step descriptor: the only memory that Python writes between steps. Recorded stages read their sizes from it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from skerry.backends.cpu.kernels.attention import SECTION_TOKENS
+from skerry.backends.cpu.kernels.matmul import Group
+from skerry.backends.cpu.kernels.pages import Span
+from skerry.backends.cpu.kernels.product import MAX_TOKENS
+from skerry.cache.layout import pages_for
+from skerry.executor import Chunk, Limits
+from skerry.machine import reserve
+from skerry.ops import Rotation
+
+_TURNS_AT_A_TIME = 256
+
+
+def counter(value: int = 0) -> np.ndarray:
+    return np.array([value], np.int64)
+
+
+class RowSet:
+    """Rows that buffers share, and their grouping for the matmul stage."""
+
+    def __init__(self, capacity: int, most_groups: int) -> None:
+        self.capacity, self.count = capacity, counter()
+        self.groups, self.group_count = np.zeros((most_groups, len(Group.names)), np.int64), counter()
+        self.in_order = np.arange(capacity, dtype=np.int32)
+
+    @classmethod
+    def dense(cls, capacity: int) -> "RowSet":
+        return cls(capacity, -(-capacity // MAX_TOKENS))
+
+    def resize(self, count: int) -> None:
+        if count != self.count[0]:
+            groups = -(-count // MAX_TOKENS)
+            for index in range(groups):
+                first = count * index // groups
+                self.groups[index] = Group.pack(first=first, count=count * (index + 1) // groups - first)
+            self.group_count[0], self.count[0] = groups, count
+
+
+class Descriptor:
+    def __init__(self, limits: Limits, span_tokens: int, threads: int) -> None:
+        self.span_tokens, self._context = span_tokens, limits.context
+        self.tokens, self.outputs = RowSet.dense(limits.step_tokens), RowSet.dense(limits.step_tokens)
+        self.ids, self.output_rows = np.zeros((2, limits.step_tokens), np.int32)
+        self.spans, self.span_count = np.zeros((limits.step_tokens, len(Span.names)), np.int64), counter()
+        self._pages = reserve(4 * limits.step_tokens * pages_for(limits.context)).view(np.int32)
+        self._pages_address = self._pages.ctypes.data
+        # With few spans, heads alone are too few to go round, so threads take sections of the context.
+        self.most_shared_spans = min(2 * (threads - 1), limits.step_tokens)
+        self.most_sections = -(-limits.context // SECTION_TOKENS)
+        self.sections, self.span_sections = counter(), counter()
+        self._turns: dict[Rotation, np.ndarray] = {}
+        self._turns_ready = 0
+
+    def turns(self, rotation: Rotation) -> np.ndarray:
+        """Cosines and sines by position, filled in as far as any step has reached."""
+        if rotation not in self._turns:
+            shape = (self._context, 2, len(rotation.frequencies))
+            self._turns[rotation] = reserve(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+        return self._turns[rotation]
+
+    def describe(self, chunks: Sequence[Chunk]) -> None:
+        ids: list[int] = []
+        output_rows: list[int] = []
+        pages: list[int] = []
+        spans, reach = [], 0
+        for chunk in chunks:
+            count, own_pages = len(chunk.tokens), self._pages_address + 4 * len(pages)
+            for first in range(0, count, self.span_tokens):  # in the order of Span's slots
+                spans.append((len(ids) + first, min(self.span_tokens, count - first), chunk.start + first, own_pages))
+            ids.extend(chunk.tokens)
+            output_rows.extend(range(len(ids) - chunk.outputs, len(ids)))
+            pages.extend(chunk.pages[: pages_for(chunk.start + count)])
+            reach = max(reach, chunk.start + count)
+        self.ids[: len(ids)], self.output_rows[: len(output_rows)] = ids, output_rows
+        self._pages[: len(pages)], self.spans[: len(spans)] = pages, spans
+        self.tokens.resize(len(ids))
+        self.outputs.resize(len(output_rows))
+        sections = -(-reach // SECTION_TOKENS) if len(spans) <= self.most_shared_spans else 1
+        self.span_count[0], self.sections[0], self.span_sections[0] = len(spans), sections, len(spans) * sections
+        while self._turns_ready < reach:
+            positions = np.arange(self._turns_ready, min(self._turns_ready + _TURNS_AT_A_TIME, self._context))
+            for rotation, table in self._turns.items():
+                table[positions] = rotation.table(positions)
+            self._turns_ready += len(positions)

@@ -1,0 +1,117 @@
+"""The form in which each weight format takes its input, and the code that writes that form."""
+
+from dataclasses import dataclass
+
+from skerry.backends.cpu.kernels.tiles import GROUP
+from skerry.backends.cpu.vector import (
+    InstructionSet,
+    Kernel,
+    Pointer,
+    Value,
+    concatenate,
+    f32,
+    i8,
+    i16,
+    i32,
+    maximum,
+    nearest_int,
+    u8,
+    where,
+)
+from skerry.formats import BlockFormat, Format
+
+LARGEST_CODE = 127
+_TOO_SMALL = 1e-30  # a block below this rounds to zeros, since its scale's inverse could overflow
+
+
+@dataclass(frozen=True)
+class Floats:
+    """float32, with zeros up to a whole block."""
+
+    block: int = GROUP
+
+    @property
+    def size(self) -> int:
+        return 4 * self.block
+
+    def write(self, k: Kernel, vectors: list[Value], target: Pointer) -> None:
+        for index, vector in enumerate(vectors):
+            (target.cast(f32) + index * k.isa.lanes).store(vector)
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """For each block: int8 codes, then a term for each sub-block if the format needs one, then a float32 scale.
+
+    With `zero`, weights are multiplied as unsigned codes, and the term is the 32 bits that a sum must start from to
+    take the zero point off again. With `sums`, it is the codes' int16 sum, which the weights' minima multiply.
+    """
+
+    block: int
+    sub_block: int
+    zero: int
+    sums: bool
+
+    @property
+    def scale_offset(self) -> int:
+        sub_blocks = self.block // self.sub_block
+        return self.block + (4 * sub_blocks if self.zero else max(4, 2 * sub_blocks) if self.sums else 0)
+
+    @property
+    def size(self) -> int:
+        return self.scale_offset + 4
+
+    def write(self, k: Kernel, vectors: list[Value], target: Pointer) -> None:
+        # As integers, magnitudes keep their order and NaN is the largest, so that it spreads to the result.
+        largest = abs(vectors[0]).view(i32)
+        for vector in vectors[1:]:
+            largest = maximum(largest, abs(vector).view(i32))
+        largest = largest.max().view(f32)
+        (target + self.scale_offset).cast(f32).store(largest / LARGEST_CODE)
+        inverse = where(largest > _TOO_SMALL, LARGEST_CODE / largest, 0.0)
+        codes = [nearest_int(vector * inverse).to(i8) for vector in vectors]
+        registers = [concatenate(codes[first : first + 4]) for first in range(0, len(codes), 4)]
+        for index, register in enumerate(registers):
+            (target.cast(i8) + index * register.lanes).store(register)
+        if self.zero:
+            (target + self.block).cast(i32).store((self._sums(k, registers) * -self.zero).view(i32))
+        elif self.sums:
+            sums = self._sums(k, registers)
+            sums = sums[0::2] + sums[1::2] if sums.type.bits == 16 else sums.to(i16)
+            if sums.lanes == 1:  # multiplied by a float, not by integer minima
+                (target + self.block).cast(f32).store(sums.to(f32))
+            else:
+                (target + self.block).cast(i16).store(sums)
+
+    def _sums(self, k: Kernel, registers: list[Value]) -> Value:
+        """32 bits for each sub-block, as the instruction set's byte product would leave them in a lane."""
+        lane = k.constant(i32[k.isa.lanes], 0).view(i16 if k.isa.byte_products == "pairs" else i32)
+        ones = k.constant(u8[4 * k.isa.lanes], 1)
+        whole = [register.take([i % register.lanes for i in range(ones.lanes)]) for register in registers]
+        quads = concatenate([k.isa.dot_bytes(lane, ones, register).view(i32) for register in whole])[: self.block // 4]
+        while quads.lanes > self.block // self.sub_block:
+            quads = (quads[0::2].view(lane.type) + quads[1::2].view(lane.type)).view(i32)
+        return quads.view(lane.type)
+
+
+Encoding = Floats | Bytes
+
+
+def multiplies_signed(format: BlockFormat, isa: InstructionSet) -> bool:
+    """Levels that fill a byte cannot be unsigned codes, except where the byte product is made for those."""
+    return _fills_a_byte(format) and isa.byte_products != "unsigned"
+
+
+def _fills_a_byte(format: BlockFormat) -> bool:
+    return format.codebook is not None or format.codes.bits == 8
+
+
+def encoding_for(format: Format, isa: InstructionSet) -> Encoding:
+    if not isinstance(format, BlockFormat):
+        return Floats()
+    zero = 0 if multiplies_signed(format, isa) else 128 if _fills_a_byte(format) else format.codes.zero
+    return Bytes(format.block, format.sub_block, zero, sums=format.dmin_offset is not None)
+
+
+def encoded_bytes(encoding: Encoding, columns: int) -> int:
+    return -(-columns // encoding.block) * encoding.size

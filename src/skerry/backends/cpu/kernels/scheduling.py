@@ -1,0 +1,108 @@
+"""How a team of threads works through a list of stages without returning to Python.
+
+The leader announces a stage, which is a kernel and a count of independent items. Each thread owns a contiguous share
+of the items, so that its reads stream, and then takes what is left of the others' shares. A stage ends when its items
+are done, not when every thread has arrived, so a thread that is asleep or descheduled holds nobody up.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from skerry.backends.cpu.vector import Kernel, Pointer, Record, Value, address, i64, integer, maximum, where
+
+ITEM_BITS = 24  # a ticket is a stage's serial number above a count of items
+_ITEM_MASK = (1 << ITEM_BITS) - 1
+LINE_WORDS = 16  # two cache lines, since neighbours are fetched in pairs
+_SPINS_BEFORE_YIELD = 128
+_YIELDS_BEFORE_SLEEP = 2000  # a few milliseconds: long enough to bridge two steps
+
+
+class Stage(Record):
+    kernel = integer()
+    arguments = integer()
+    count = address(i64)  # read when the stage starts, so that the step or an earlier stage can set it
+    items_per_count = integer()
+
+
+class Board(Record):
+    """What the threads share. Only the leader writes these slots."""
+
+    ticket = integer()
+    kernel = integer()
+    arguments = integer()
+    target = integer()  # what `done` will be when the stage is over
+    leading = integer()
+    threads = integer()
+    yield_function = integer()
+    done = address(i64)
+    cursors = address(i64)  # a line for each thread: a ticket that counts the items taken from its share
+
+
+def lead(k: Kernel) -> None:
+    board, stages, count = Board(k.pointer()), Stage(k.pointer()), k.integer()
+    board.slot("leading").release(k.constant(i64, 1))
+    with k.loop(count) as index:
+        stage = stages[index]
+        items = stage.count[0] * stage.items_per_count
+        alone = (items <= 1) | board.threads.equals(1)
+        with k.when(alone), k.loop(items) as item:
+            k.call(stage.kernel, stage.arguments, item)
+        with k.when(~alone):
+            ticket, target = ((board.ticket >> ITEM_BITS) + 1) << ITEM_BITS | items, board.target + items
+            board.write(kernel=stage.kernel, arguments=stage.arguments)
+            board.slot("target").release(target)
+            board.slot("ticket").release(ticket)
+            _work(k, board, k.constant(i64, 0), ticket)
+            with _waiting(k, board):
+                k.leave_if(board.done.acquire().equals(target))
+    board.slot("leading").release(k.constant(i64, 0))
+
+
+def follow(k: Kernel) -> None:
+    """Returns once there has been nothing to do for a while, so that the thread can sleep."""
+    board, thread = Board(k.pointer()), k.integer()
+    seen = k.variable(i64)
+    with k.repeat():
+        with _waiting(k, board) as spins:
+            k.leave_if(board.slot("ticket").acquire().differs(seen.value))
+            with k.when(
+                (spins > _SPINS_BEFORE_YIELD * _YIELDS_BEFORE_SLEEP) & board.slot("leading").acquire().equals(0)
+            ):
+                k.give()
+        seen.value = board.slot("ticket").acquire()
+        _work(k, board, thread, seen.value)
+
+
+@contextmanager
+def _waiting(k: Kernel, board: Board) -> Iterator[Value]:
+    with k.loop(1, 1 << 62) as spins:
+        yield spins
+        k.isa.relax(k)
+        with k.when((spins % _SPINS_BEFORE_YIELD).equals(0)):
+            k.call(board.yield_function)
+
+
+def _work(k: Kernel, board: Board, thread: Value, ticket: Value) -> None:
+    threads, items, fresh = board.threads, ticket & _ITEM_MASK, ticket & ~_ITEM_MASK
+    with k.loop(thread, thread + threads) as turn:
+        owner = where(turn < threads, turn, turn - threads)
+        first, stop = items * owner // threads, items * (owner + 1) // threads
+        finished = _take_share(k, board, board.cursors + owner * LINE_WORDS, fresh, first, stop)
+        with k.when(finished > 0):
+            board.done.fetch_add(finished)
+        k.leave_if(board.done.acquire().equals(board.slot("target").acquire()))
+        k.leave_if(board.slot("ticket").acquire().differs(ticket))
+
+
+def _take_share(k: Kernel, board: Board, cursor: Pointer, fresh: Value, first: Value, stop: Value) -> Value:
+    """An older stage's cursor counts as untouched, and a newer one's as used up, so nobody has to reset them."""
+    finished = k.variable(i64)
+    with k.repeat():
+        found = cursor.acquire()
+        current = maximum(found, fresh)
+        item = first + (current - fresh)
+        k.leave_if(item >= stop)
+        with k.when(cursor.compare_and_swap(found, current + 1).equals(found)):
+            k.call(board.kernel, board.arguments, item)  # the stage cannot end, and these change, until it is done
+            finished.value += 1
+    return finished.value

@@ -1,0 +1,140 @@
+"""A recorded forward pass: a flat list of kernel calls over buffers that are laid out once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from skerry.backends.cpu.descriptor import RowSet
+from skerry.backends.cpu.kernels.scheduling import Stage
+from skerry.backends.cpu.kernels.tiles import round_up
+from skerry.backends.cpu.team import Team
+from skerry.backends.cpu.vector import Native, Record
+from skerry.machine import reserve
+
+# Python sees Ctrl-C only between native calls. A decoding step is one call; a long prompt's is cut every few stages.
+_TOKEN_STAGES_PER_CALL = 2048
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Rows of a step. It shares its memory with buffers that are not in use at the same time."""
+
+    rows: RowSet
+    row_bytes: int
+    memory: np.ndarray = field(init=False)
+    kept: bool = False
+
+    @property
+    def stride(self) -> int:
+        return round_up(self.row_bytes, 64) | 64  # an odd number of cache lines spreads rows over the cache's sets
+
+    @property
+    def size(self) -> int:
+        return self.rows.capacity * self.stride
+
+    def keep(self) -> None:
+        """Give it memory of its own, for Python to use before or after a step."""
+        self.memory, self.kept = reserve(self.size), True
+
+    def floats(self, width: int) -> np.ndarray:
+        """The current step's rows."""
+        return self.memory.view(np.float32).reshape(self.rows.capacity, -1)[: self.rows.count[0], :width]
+
+
+Argument: TypeAlias = "float | np.ndarray | Buffer | Sequence[Arguments]"
+
+
+class Arguments:
+    """A record still to be packed. A buffer fills its own slot and the one named `…_stride`."""
+
+    def __init__(self, record: type[Record], **slots: Argument) -> None:
+        self._record, self._slots = record, slots
+
+    def buffers(self) -> Iterator[Buffer]:
+        for value in self._slots.values():
+            if isinstance(value, Buffer):
+                yield value
+            elif isinstance(value, Sequence):
+                yield from (buffer for nested in value for buffer in nested.buffers())
+
+    def pack(self, alive: list[np.ndarray]) -> np.ndarray:
+        slots: dict[str, float | np.ndarray] = {}
+        for name, value in self._slots.items():
+            if isinstance(value, Buffer):
+                slots[name], slots[f"{name}_stride"] = value.memory, value.stride
+            elif isinstance(value, Sequence):
+                slots[name] = np.array([nested.pack(alive) for nested in value])
+            else:
+                slots[name] = value
+        alive += [value for value in slots.values() if isinstance(value, np.ndarray)]
+        return self._record.pack(**slots)
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Native
+    arguments: Arguments
+    count: np.ndarray  # a counter
+    items_per_count: int = 1
+
+    def buffers(self) -> Iterator[Buffer]:
+        return self.arguments.buffers()
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Python work, which cuts the list of kernel calls into segments."""
+
+    run: Callable[[], None]
+    uses: tuple[Buffer, ...]
+
+    def buffers(self) -> Iterator[Buffer]:
+        return iter(self.uses)
+
+
+class Program:
+    def __init__(self, calls: Sequence[Call | HostCall]) -> None:
+        _lay_out(calls)
+        self._alive: list[np.ndarray] = []
+        self._stages = np.zeros((len(calls), len(Stage.names)), np.int64)
+        self._segments: list[range | HostCall] = []
+        for index, call in enumerate(calls):
+            if isinstance(call, HostCall):
+                self._segments.append(call)
+                continue
+            arguments = call.arguments.pack(self._alive)
+            self._alive += [arguments, call.count]
+            self._stages[index] = Stage.pack(
+                kernel=call.kernel.address, arguments=arguments, count=call.count, items_per_count=call.items_per_count
+            )
+            last = self._segments[-1] if self._segments else None
+            if isinstance(last, range):
+                self._segments[-1] = range(last.start, index + 1)
+            else:
+                self._segments.append(range(index, index + 1))
+        self._address = self._stages.ctypes.data
+
+    def run(self, team: Team, tokens: int) -> None:
+        most = max(_TOKEN_STAGES_PER_CALL // tokens, 1)
+        for segment in self._segments:
+            if isinstance(segment, HostCall):
+                segment.run()
+            else:
+                for first in segment[::most]:
+                    team.run(self._address + first * self._stages.strides[0], min(most, segment.stop - first))
+
+
+def _lay_out(calls: Sequence[Call | HostCall]) -> None:
+    last_use = {buffer: call for call in calls for buffer in call.buffers()}
+    free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+    for call in calls:
+        buffers = dict.fromkeys(call.buffers())
+        for buffer in buffers:
+            if not hasattr(buffer, "memory"):
+                buffer.memory = free[buffer.size].pop() if free[buffer.size] else reserve(buffer.size)
+        for buffer in buffers:
+            if last_use[buffer] is call and not buffer.kept:
+                free[buffer.size].append(buffer.memory)

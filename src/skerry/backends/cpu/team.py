@@ -1,0 +1,59 @@
+"""A persistent team of threads that runs stages. Its members sleep when there is nothing to do."""
+
+import threading
+import weakref
+
+import numpy as np
+
+from skerry.backends.cpu.kernels.scheduling import LINE_WORDS, Board, Stage, follow, lead
+from skerry.backends.cpu.vector import InstructionSet, Native, compile_kernel
+from skerry.machine import reserve, yield_function
+
+
+class Team:
+    """The calling thread leads, so a team of one starts no thread."""
+
+    def __init__(self, isa: InstructionSet, threads: int) -> None:
+        self.threads = threads
+        lines = reserve((2 + threads) * LINE_WORDS * 8).view(np.int64).reshape(-1, LINE_WORDS)
+        self._board = lines[0, : len(Board.names)]
+        self._board[:] = Board.pack(threads=threads, yield_function=yield_function(), done=lines[1], cursors=lines[2])
+        self._board_address = self._board.ctypes.data
+        self._lead = compile_kernel(isa, lead)
+        self._followers = [_Follower(compile_kernel(isa, follow), self._board, index) for index in range(1, threads)]
+        self.close = weakref.finalize(self, _dismiss, self._followers)
+
+    def run(self, stages: int, count: int) -> None:
+        """Run `count` Stage records from the address `stages`, in one native call."""
+        for follower in self._followers:
+            if not follower.awake.is_set():
+                follower.awake.set()
+        self._lead(self._board_address, stages, count)
+
+    def run_kernel(self, kernel: Native, arguments: np.ndarray, items: int) -> None:
+        one = np.ones(1, np.int64)
+        stage = Stage.pack(kernel=kernel.address, arguments=arguments, count=one, items_per_count=items)
+        self.run(stage.ctypes.data, 1)
+
+
+class _Follower(threading.Thread):
+    def __init__(self, follow: Native, board: np.ndarray, index: int) -> None:
+        super().__init__(name=f"skerry-{index}", daemon=True)
+        self._follow, self._board, self._index = follow, board, index
+        self.awake, self.dismissed = threading.Event(), False
+        self.start()
+
+    def run(self) -> None:
+        while not self.dismissed:
+            self.awake.wait()
+            self._follow(self._board, self._index)
+            self.awake.clear()
+
+
+def _dismiss(followers: list[_Follower]) -> None:
+    for follower in followers:
+        follower.dismissed = True
+        follower.awake.set()
+    for follower in followers:
+        if follower is not threading.current_thread():  # the garbage collector can run on any thread
+            follower.join()
