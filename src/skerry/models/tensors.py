@@ -49,10 +49,10 @@ class Tensors:
         huggingface, gguf = _full_names(name, layer, suffix)
         if self._is_gguf:
             return [gguf]
-        prefix = _prefixes(layer)[0]
-        others = [Half(prefix + way.tensor, way.index) if isinstance(way, Half) else prefix + way for way in name.also]
         if suffix != "weight":
             return [huggingface]
+        prefix = _prefixes(layer)[0]
+        others = [Half(prefix + way.tensor, way.index) if isinstance(way, Half) else prefix + way for way in name.also]
         # No file has a tensor under the name that Skerry gives to stacked experts.
         return others if name.role == "expert" else [huggingface, *others]
 
