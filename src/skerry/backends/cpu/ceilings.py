@@ -1,0 +1,67 @@
+"""This machine's two limits: how fast it reads memory, which bounds decoding, and multiplies, which bounds prompts."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from skerry.backends.cpu.team import Team
+from skerry.backends.cpu.vector import Kernel, Native, Record, address, best_instruction_set, compile_kernel, i16, i32
+from skerry.machine import reserve
+
+_ITEM_BYTES = 4 << 20
+_ITEM_ROUNDS = 1 << 18
+_CHAINS = 12  # enough independent sums to hide the instruction's latency
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    memory_bytes_per_second: float
+    multiply_adds_per_second: float  # of bytes
+
+
+class _Probe(Record):
+    data = address(i32)
+
+
+def _read(k: Kernel, streams: int) -> None:
+    data, line = _Probe(k.pointer()).data + k.integer() * (_ITEM_BYTES // 4), 16
+    share, total = _ITEM_BYTES // 4 // streams, k.variable(i32[line])
+    with k.loop(0, share, line) as offset:
+        for stream in range(streams):
+            (data + offset + (stream * share + 1024)).prefetch()
+            total.value ^= (data + offset + stream * share).load(line)
+    k.give(total.value.sum())
+
+
+def _multiply(k: Kernel) -> None:
+    data, isa = _Probe(k.pointer()).data, k.isa
+    lane = i16[2 * isa.lanes] if isa.byte_products == "pairs" else i32[isa.lanes]
+    weights, totals = data.load(isa.lanes), [k.variable(lane, chain) for chain in range(_CHAINS)]
+    with k.loop(_ITEM_ROUNDS) as round:
+        for chain, total in enumerate(totals):  # each its own operand, or LLVM would multiply once for all
+            total.value = isa.dot_bytes(total.value, weights, (data + (round & 16) + chain * 16).load(isa.lanes))
+    k.give(sum((total.value for total in totals[1:]), totals[0].value).sum())
+
+
+def measure_ceilings(threads: int) -> Ceilings:
+    """The best of several tries, over about two seconds."""
+    isa = best_instruction_set()
+    team = Team(isa, threads)
+    data = reserve(max(1 << 30, threads * 8 * _ITEM_BYTES), huge_pages=True)
+    data[:] = 1
+
+    def items_per_second(kernel: Native, items: int) -> float:
+        seconds = []
+        for _ in range(7):
+            start = time.perf_counter()
+            team.run_kernel(kernel, _Probe.pack(data=data), items)
+            seconds.append(time.perf_counter() - start)
+        return items / float(np.min(seconds))
+
+    reads = [
+        items_per_second(compile_kernel(isa, _read, streams), len(data) // _ITEM_BYTES) for streams in (1, 2, 4, 8)
+    ]
+    multiplies = items_per_second(compile_kernel(isa, _multiply), 64 * threads)
+    team.close()
+    return Ceilings(max(reads) * _ITEM_BYTES, multiplies * _ITEM_ROUNDS * _CHAINS * 4 * isa.lanes)
