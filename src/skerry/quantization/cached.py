@@ -1,0 +1,92 @@
+"""Quantize a model once, and find it in the cache from then on.
+
+Each source and scheme has a folder with a lock, one GGUF file that is named by all that went into it, and a seal that
+records how the file looked when it was finished.
+"""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from skerry.errors import SkerryError
+from skerry.formats import FloatFormat, Format
+from skerry.machine import cache_folder
+from skerry.models import Model
+from skerry.planning import plan_formats
+from skerry.quantization.quantize import quantize_model
+from skerry.quantization.source import source_files, source_name, source_origin
+from skerry.rules import scheme_named
+from skerry.weights import Weight
+
+_PACKAGE = Path(__file__).parents[1]
+_CODE = ("quantization", "planning", "rules", "models", "text", "checkpoints", "formats", "backends/cpu/vector")
+_LOCK, _SEAL = "lock", "seal"
+
+
+def cached_quantization(model: Model, scheme: str, threads: int | None = None, progress: bool = True) -> Path:
+    """The path to open in place of the model's. That is the model's own if it is already stored as the scheme asks."""
+    scheme = scheme_named(scheme)
+    if all(_will_do(weight, format) for weight, format in plan_formats(model, scheme).items()):
+        return model.checkpoint.path
+    label = f"{source_name(model.checkpoint)[:48]}-{scheme}-{_digest(source_origin(model.checkpoint))}"
+    entry = cache_folder() / "models" / label / f"{_version(model)}.gguf"
+    if not _is_intact(entry):
+        try:
+            _fill(entry, model, scheme, threads, progress)
+        except (OSError, SkerryError) as error:
+            if isinstance(error, SkerryError) and str(entry) not in str(error):  # the fault is the model's
+                raise
+            raise SkerryError(
+                f"Cannot cache the quantized model. Set SKERRY_CACHE to a writable folder with room. ({error})"
+            ) from None
+    return entry
+
+
+def _will_do(weight: Weight, planned: Format) -> bool:
+    """Widening a norm, a bias or a router to float32 would change nothing."""
+    only_widened = (len(weight.shape) == 1 or weight.role == "router") and isinstance(weight.format, FloatFormat)
+    return weight.format is planned or only_widened
+
+
+def _digest(identity: object) -> str:
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+
+
+def _version(model: Model) -> str:
+    files = [(path.name, path.stat()) for path in source_files(model.checkpoint)]
+    code = b"".join(path.read_bytes() for folder in _CODE for path in sorted((_PACKAGE / folder).rglob("*.py")))
+    states = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files]
+    return _digest((states, hashlib.sha256(code).hexdigest()))
+
+
+def _seal(entry: Path) -> bytes:
+    status = entry.stat()
+    return f"{entry.name} {status.st_size} {status.st_mtime_ns}".encode()
+
+
+def _is_intact(entry: Path) -> bool:
+    try:
+        return entry.with_name(_SEAL).read_bytes() == _seal(entry)
+    except OSError:
+        return False
+
+
+def _fill(entry: Path, model: Model, scheme: str, threads: int | None, progress: bool) -> None:
+    from filelock import FileLock, Timeout
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(entry.with_name(_LOCK))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        if progress:
+            print("Waiting for another process that is quantizing this model.", file=sys.stderr, flush=True)
+        held = lock.acquire()
+    with held:
+        if _is_intact(entry):
+            return
+        for path in entry.parent.iterdir():  # superseded, damaged, or left by a run that was killed
+            if path.name != _LOCK:
+                path.unlink()
+        quantize_model(model, entry, scheme, threads=threads, progress=progress)
+        entry.with_name(_SEAL).write_bytes(_seal(entry))

@@ -1,0 +1,67 @@
+"""The checks around an encoding kernel."""
+
+import ml_dtypes
+import numpy as np
+
+from skerry.backends.cpu.vector import InstructionSet, best_instruction_set, compile_kernel
+from skerry.errors import SkerryError
+from skerry.formats import F32, BlockFormat, FloatFormat, Format, dequantize, row_bytes
+from skerry.quantization.encoder.kernel import encode
+
+
+class UnstorableError(SkerryError):
+    """Numbers that the format cannot hold. The message follows the name of whatever holds them."""
+
+
+_NOT_FINITE = "holds NaN or infinite values, so the checkpoint is damaged. Download or export it again."
+
+
+class Encoder:
+    """Converts rows from one format to another. Each block's bytes depend on that block alone. Thread-safe."""
+
+    def __init__(self, source: Format, target: Format, isa: InstructionSet | None = None) -> None:
+        self._source, self._target = source, target
+        self._floats = source if isinstance(source, FloatFormat) else F32
+        self._copies = source is target and isinstance(source, BlockFormat)
+        if not self._copies:
+            self._kernel = compile_kernel(isa or best_instruction_set(), encode, self._floats, target)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """uint8 [rows, source row bytes] to uint8 [rows, target row bytes]."""
+        if isinstance(self._source, BlockFormat):
+            _check_scales(self._source, rows)
+            if self._copies:
+                return rows
+            rows = dequantize(self._source, rows).view(np.uint8)
+        rows = np.ascontiguousarray(rows)
+        columns = rows.shape[1] // self._floats.block_bytes
+        if columns % self._target.block:
+            raise ValueError(f"rows of {columns} do not divide into blocks of {self._target.name}")
+        stored = np.empty((len(rows), row_bytes(self._target, columns)), np.uint8)
+        peak = np.uint32(self._kernel(rows, stored, stored.size // self._target.block_bytes)).view(np.float32)
+        if not np.isfinite(peak):
+            raise UnstorableError(_NOT_FINITE)
+        if peak > _largest(self._target):
+            raise UnstorableError(
+                f"holds a value of magnitude {peak:.3g}, and {self._target.name} stores none above "
+                f"{_largest(self._target):.3g}. Use the scheme BF16 or F32."
+            )
+        return stored
+
+
+def _check_scales(format: BlockFormat, rows: np.ndarray) -> None:
+    blocks = rows.reshape(-1, format.block_bytes)
+    for offset in (format.d_offset, format.dmin_offset):
+        if offset is not None and not np.isfinite(blocks[:, offset : offset + 2].view(np.float16)).all():
+            raise UnstorableError(_NOT_FINITE)
+
+
+def _largest(format: Format) -> float:
+    """The magnitude up to which a format can hold any block."""
+    if isinstance(format, FloatFormat):
+        return float(ml_dtypes.finfo(format.dtype).max)  # type: ignore[no-untyped-call]
+    if format.dmin_offset is None:
+        steps = -format.levels[0] * (format.scales.zero if format.scales else 1)
+    else:
+        steps = (1 << format.mins.bits) - 1 if format.mins else 1
+    return float(np.finfo(np.float16).max) * steps

@@ -1,0 +1,41 @@
+"""Where a model came from: the files that it is read from, and what to call it."""
+
+import re
+from pathlib import Path
+
+from skerry.checkpoints.checkpoint import Checkpoint
+
+_COMPANIONS = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
+_HUB_SNAPSHOT = re.compile(r"(?P<repository>.*/models--[^/]*?--(?P<name>[^/]+))/snapshots/[^/]+(?P<inside>.*)")
+
+
+def source_files(checkpoint: Checkpoint) -> list[Path]:
+    """Every file that can affect the quantized model."""
+    files = {tensor.path for tensor in checkpoint.tensors.values()}
+    if checkpoint.kind == "gguf":
+        return sorted(files | {checkpoint.path})
+    beside = (*checkpoint.path.iterdir(), *checkpoint.path.glob("additional_chat_templates/*"))
+    return sorted(files | {path for path in beside if path.suffix in _COMPANIONS and path.is_file()})
+
+
+def source_name(checkpoint: Checkpoint) -> str:
+    if checkpoint.kind == "gguf":
+        return _readable(checkpoint.path.stem)
+    snapshot = _HUB_SNAPSHOT.fullmatch(_location(checkpoint).as_posix())
+    return _readable(snapshot["name"] if snapshot else _location(checkpoint).name)
+
+
+def source_origin(checkpoint: Checkpoint) -> str:
+    """The same for every version of one model: its path, less the revision if it is a download from the hub."""
+    location = _location(checkpoint).as_posix()
+    snapshot = _HUB_SNAPSHOT.fullmatch(location)
+    return snapshot["repository"] + snapshot["inside"] if snapshot else location
+
+
+def _location(checkpoint: Checkpoint) -> Path:
+    path = checkpoint.path  # a downloaded file is a link to a blob that is named by its contents
+    return path.parent.resolve() / path.name if checkpoint.kind == "gguf" else path.resolve()
+
+
+def _readable(file_name: str) -> str:
+    return file_name.encode(errors="replace").decode()

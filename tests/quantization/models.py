@@ -1,0 +1,22 @@
+"""Opening and altering the models that these tests quantize."""
+
+import shutil
+
+import numpy as np
+
+from skerry.checkpoints import open_checkpoint
+from skerry.models import build_model
+
+
+def open_model(path):
+    return build_model(open_checkpoint(path))
+
+
+def copy_with_value(folder, copy, name, value):
+    """Copy a bfloat16 model, and set the last value of one tensor."""
+    shutil.copytree(folder, copy)
+    tensor = open_checkpoint(copy).tensors[name]
+    with tensor.path.open("r+b") as file:
+        file.seek(tensor.offset + tensor.nbytes - 2)
+        file.write(np.array(value, "bfloat16").tobytes())
+    return copy

@@ -1,0 +1,72 @@
+import re
+import subprocess
+
+import pytest
+
+from skerry.errors import SkerryError
+from skerry.formats import F16, F32
+from skerry.planning import plan_formats
+from skerry.quantization import quantize_model
+from skerry.rules import SCHEMES, Match, Rule, deciding_rule, scheme_named
+from tests.quantization.models import open_model
+from tests.tiny import save_tiny
+
+
+def test_every_condition_of_a_match_must_hold(dense):
+    def names(**conditions):
+        return {weight.name for weight in open_model(dense).decoder.weights if Match(**conditions).holds_for(weight)}
+
+    assert names(name="*embed_tokens*") == names(role="embedding") == {"model.embed_tokens.weight"}
+    assert names(role="mlp", layers=range(1, 2), regex="(up|down)_") == {
+        "model.layers.1.mlp.up_proj.weight",
+        "model.layers.1.mlp.down_proj.weight",
+    }
+    assert names(role="head", layers=range(9)) == names(name="embed_tokens") == set()
+
+
+def test_the_first_rule_that_gives_a_setting_wins(dense):
+    rules = [Rule(Match()), Rule(Match(role="head"), F32), Rule(Match(), F16), Rule(Match(), F32)]
+    assert deciding_rule(rules, open_model(dense).decoder.embed.table, "format") is rules[2]
+
+
+def test_schemes_are_found_in_any_case_and_misspellings_get_the_nearest():
+    assert [scheme_named(name) for name in ("q4_k", "Iq4_xS", "bf16")] == ["Q4_K_M", "IQ4_XS", "BF16"]
+    with pytest.raises(SkerryError, match="Did you mean Q4_K_M"):
+        scheme_named("Q4KM")
+
+
+def test_without_a_scheme_weights_stay_as_they_are(dense):
+    assert {format.name for format in plan_formats(open_model(dense), None).values()} == {"BF16"}
+
+
+def test_small_and_sensitive_weights_stay_float32(mixture):
+    plan = plan_formats(open_model(mixture), "Q2_K")
+    assert {weight.role for weight, format in plan.items() if format is F32} == {"norm", "router"}
+
+
+def llama_quantize_types(llama_cpp, path, scheme):
+    command = [llama_cpp / "bin/llama-quantize", "--dry-run", path, scheme]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    lines = re.findall(r"\] (\S+) +- \[.*?\], type = +(\w+), size = [^(\n]*(?:\((\w+)\))?", log)
+    return {name: (new or old).upper() for name, old, new in lines}
+
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
+SHAPES = {
+    "deep": ("llama", WIDE | {"num_hidden_layers": 19, "num_key_value_heads": 1, "attention_bias": True}),
+    "70B's depth": ("llama", WIDE | {"num_hidden_layers": 80, "intermediate_size": 32, "head_dim": 8}),
+    "narrow": ("llama", {"intermediate_size": 80, "tie_word_embeddings": True}),
+    "eight experts": ("granitemoe", WIDE | {"num_local_experts": 8}),
+    "experts": ("granitemoe", WIDE | {"num_hidden_layers": 8, "num_local_experts": 3}),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_mixes_give_the_types_that_llama_quantize_does(shape, llama_cpp, tmp_path):
+    architecture, config = SHAPES[shape]
+    save_tiny(tmp_path, architecture, dtype="bfloat16", **config)
+    model = open_model(tmp_path)
+    source = quantize_model(model, tmp_path / "source.gguf", "BF16", progress=False).path
+    for scheme in SCHEMES:
+        planned = {weight.gguf_name: format.name for weight, format in plan_formats(model, scheme).items()}
+        assert planned == llama_quantize_types(llama_cpp, source, scheme), scheme
