@@ -1,0 +1,61 @@
+"""All that a checkpoint says about text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from skerry.errors import SkerryError
+from skerry.text.template import ChatTemplate
+from skerry.text.tokenizer import Tokenizer
+
+# Many checkpoints declare only the end of a document, and leave the end of a turn to be known by its spelling.
+END_SPELLINGS = frozenset(
+    {
+        *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
+        *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
+        *("<EOT>", "_<EOT>", "[EOT]", "[e~[", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Text:
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    end_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, float]  # any of temperature, top_p, top_k, min_p and repetition_penalty
+    tokenizer_fault: str | None = None  # why the checkpoint's tokenizer cannot be used; the model still works on ids
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise SkerryError(
+                self.tokenizer_fault
+                or "This model has no tokenizer, so it works on token ids only. To use text, add its tokenizer.json."
+            )
+        return self.tokenizer
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """The ids of a conversation. Only the template can write a control token, BOS included."""
+        tokenizer = self.require_tokenizer()
+        if self.template is None:
+            raise SkerryError(
+                "This model has no chat template. Use --raw (in Python, generate) to give it the prompt as it is."
+            )
+        rendered = self.template.render(messages, tools, variables, add_generation_prompt, tokenizer.shield)
+        return tokenizer.encode_shielded(rendered)
+
+
+def conventional_end_tokens(tokenizer: Tokenizer | None) -> set[int]:
+    """The control tokens whose spelling marks the end of a turn."""
+    if tokenizer is None:
+        return set()
+    spellings = tokenizer.control_tokens.keys() & END_SPELLINGS
+    if {"<|return|>", "<|call|>"} <= spellings or {"<|flush|>", "<|calls|>"} <= spellings:
+        spellings.discard("<|end|>")  # in these formats it closes one message of several in a turn
+    return {tokenizer.control_tokens[spelling] for spelling in spellings}

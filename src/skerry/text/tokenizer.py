@@ -1,0 +1,185 @@
+"""Text to ids and back, over a pipeline of the `tokenizers` library."""
+
+import json
+import operator
+import random
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers
+
+from skerry.errors import SkerryError
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Role markers are often added without the `special` flag, but they look like this.
+_CONTROL_LOOK = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>")
+
+# Byte-level vocabularies write a visible Latin-1 byte as itself, and the others as U+0100 onwards.
+_VISIBLE_BYTES = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_BYTE_OF_CHARACTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
+    chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
+}
+
+# Printable, caseless and unchanged by normalization, so that they come through a template's filters whole.
+_YI_SYLLABLES = range(0xA000, 0xA48D)
+
+
+@contextmanager
+def library_faults(subject: str) -> Iterator[None]:
+    """Reports what `tokenizers` raises, which is a bare Exception or a Rust panic, as a SkerryError."""
+    try:
+        yield
+    except (SkerryError, KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:
+        raise SkerryError(f"{subject}: {error}. Download or convert the model again.") from error
+
+
+def stages(component: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any]]:
+    """A component of tokenizer.json as a flat list. `key` is where a Sequence of its kind keeps its members."""
+    if component is None:
+        return []
+    if component["type"] == "Sequence":
+        return [stage for member in component[key] for stage in stages(member, key)]
+    return [component]
+
+
+class Tokenizer:
+    """Safe to share between threads. `named_tokens` maps roles such as "eos_token" to spellings."""
+
+    def __init__(self, pipeline: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        self.pipeline = pipeline
+        self._added = dict(sorted(pipeline.get_added_tokens_decoder().items()))
+        self.control_tokens: Mapping[str, int] = {
+            added.content: token
+            for token, added in self._added.items()
+            if added.special or _CONTROL_LOOK.fullmatch(added.content)
+        }
+        decoder = pipeline.decoder and json.loads(pipeline.decoder.__getstate__())
+        self._decoder_stages = {stage["type"] for stage in stages(decoder, "decoders")}
+        self.named_ids: Mapping[str, int] = {
+            role: token for role, text in named_tokens.items() if (token := pipeline.token_to_id(text)) is not None
+        }
+        self._pieces: dict[int, bytes] = {}
+        self._space_follows: dict[int | None, bool] = {}
+        self._mark = "".join(map(chr, random.SystemRandom().choices(_YI_SYLLABLES, k=8)))
+
+        # What the pipeline puts round every text: usually BOS or nothing before it, and nothing after.
+        framed = pipeline.encode("a")
+        own = [position for position, added in enumerate(framed.special_tokens_mask) if not added]
+        self.prefix: list[int] = framed.ids[: own[0]] if own else framed.ids
+        self.suffix: list[int] = framed.ids[own[-1] + 1 :] if own else []
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of raw text, with BOS if the model takes one. A special token's spelling becomes that token."""
+        return self.prefix + _encode(self.pipeline, text) + self.suffix
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The inverse of `encode`: the BOS that it adds is dropped, and other special tokens are spelled out."""
+        try:
+            tokens = [operator.index(token) for token in ids]
+        except TypeError:
+            raise SkerryError("Token ids must be a list of integers.") from None
+        if tokens[: len(self.prefix)] == self.prefix:
+            tokens = tokens[len(self.prefix) :]
+        if self.suffix and tokens[-len(self.suffix) :] == self.suffix:
+            tokens = tokens[: -len(self.suffix)]
+        return b"".join(map(self.piece, tokens, [None, *tokens])).decode(errors="replace")
+
+    def piece(self, token: int, previous: int | None) -> bytes:
+        """The bytes that a token adds after `previous`, which is None at the start of a text."""
+        piece = self._spelling(token)
+        if (previous is None or previous in self._added) and self._inserts_space(previous):
+            return piece.removeprefix(b" ")
+        return piece
+
+    def shield(self, text: str) -> str:
+        """Breaks each control token's spelling with a mark, so that `encode_shielded` reads it as plain text."""
+        if not self.control_tokens:
+            return text
+        openings, spellings = self._control_search
+        return openings.sub(lambda at: at[0] + self._mark * text.startswith(spellings, at.start()), text)
+
+    def encode_shielded(self, text: str) -> list[int]:
+        """The ids of a text that has shielded parts, with no BOS added."""
+        text = text.replace(json.dumps(self._mark).strip('"'), self._mark)  # a template may write ASCII-only JSON
+        return _encode(self._unmarking_pipeline if self._mark in text else self.pipeline, text)
+
+    @cached_property
+    def _control_search(self) -> tuple[re.Pattern[str], tuple[str, ...]]:
+        openings = {f"{re.escape(spelling[0])}(?={re.escape(spelling[1:2])})" for spelling in self.control_tokens}
+        return re.compile("|".join(openings)), tuple(self.control_tokens)
+
+    @cached_property
+    def _unmarking_pipeline(self) -> tokenizers.Tokenizer:
+        """Shares the vocabulary, and takes the marks out only after it has looked for control tokens."""
+        twin = tokenizers.Tokenizer(self.pipeline.model)
+        own = [self.pipeline.normalizer] if self.pipeline.normalizer is not None else []
+        twin.normalizer = normalizers.Sequence([normalizers.Replace(self._mark, ""), *own])
+        twin.pre_tokenizer = self.pipeline.pre_tokenizer
+        twin.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    added.content,
+                    single_word=added.single_word,
+                    lstrip=added.lstrip,
+                    rstrip=added.rstrip,
+                    normalized=added.normalized and added.content not in self.control_tokens,
+                )
+                for added in self._added.values()
+            ]
+        )
+        return twin
+
+    def _spelling(self, token: int) -> bytes:
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added:
+            content: str = self._added[token].content
+            return (content if "ByteLevel" in self._decoder_stages else content.replace("▁", " ")).encode()
+        entry: str | None = self.pipeline.id_to_token(token) if 0 <= token < 2**32 else None
+        if entry is None:
+            return b""
+        # The library's decoders give strings, which cannot hold part of a character.
+        if "ByteLevel" in self._decoder_stages:
+            if set(entry) <= _BYTE_OF_CHARACTER.keys():
+                return b"".join(_BYTE_OF_CHARACTER[character] for character in entry)
+            return entry.encode()
+        if "ByteFallback" in self._decoder_stages and (byte := BYTE_TOKEN.fullmatch(entry)):
+            return bytes.fromhex(byte[1])
+        decoder = self.pipeline.decoder
+        after_a_word: str = decoder.decode(["a", entry]) if decoder is not None else f"a {entry}"
+        return after_a_word[1:].encode()
+
+    def _inserts_space(self, previous: int | None) -> bool:
+        """Whether encoding puts a space before a text, or after an added token, as SentencePiece does."""
+        if previous not in self._space_follows:
+            lead = "" if previous is None else self._added[previous].content
+            ids = [token for token in _encode(self.pipeline, lead + "a") if token != previous]
+            self._space_follows[previous] = b"".join(map(self._spelling, ids)).startswith(b" ")
+        return self._space_follows[previous]
+
+
+def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+    if not isinstance(text, str):
+        raise SkerryError(f"Text to encode must be a str, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SkerryError(
+            f"The text has a lone surrogate (U+{ord(text[error.start]):04X}), which is not a character. "
+            "It was probably read in the wrong encoding; give it as UTF-8."
+        ) from None
+    with library_faults("The model's tokenizer cannot encode this text"):
+        ids: list[int] = pipeline.encode(text, add_special_tokens=False).ids
+    return ids
