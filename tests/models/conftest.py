@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.torch.executor import TorchExecutor
 from tests.models.running import LIMITS, TOKENS
 from tests.models.variants import VARIANTS
 from tests.tiny import reference_logits, save_tiny
 
 # To put a backend through every test of a forward pass, add its executor here.
-EXECUTORS = {"torch": TorchExecutor}
+EXECUTORS = {"torch": TorchExecutor, "cpu": CpuExecutor}
 
 
 @pytest.fixture(params=EXECUTORS)
