@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,18 @@ ConfigCheck = Callable[[Mapping[str, Any]], None]
 _TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+
+
+def _text_files(files: Collection[str]) -> list[str]:
+    wanted = _TEXT_FILES if "tokenizer.json" in files else _TEXT_FILES + _OLDER_VOCABULARIES
+    return sorted(name for name in files if name in wanted or fnmatch(name, "additional_chat_templates/*.jinja"))
 
 
 def _gather(
@@ -51,9 +57,8 @@ def _gather(
     config = read_config(fetch(CONFIG))
     if check_config:
         check_config(config)
-    for name in _TEXT_FILES:
-        if name in files:
-            fetch(name)
+    for name in _text_files(files):
+        fetch(name)
     fetch_weights(weight_files(repository, files, fetch))
     return "."
 

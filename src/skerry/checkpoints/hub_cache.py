@@ -30,7 +30,7 @@ class HubCache:
         return self._main.read_text().strip() if self._main.is_file() else None
 
     def listed_snapshots(self) -> dict[Path, set[str]]:
-        """Snapshots with the repository's files at their commit, `main` first. None if another program moved `main`."""
+        """Snapshots with the repository's files at their commit, `main` first. Empty if `main` has no such list."""
         listings = {}
         for path in self._listings.glob("*.json"):
             with suppress(SkerryError, KeyError, TypeError):  # a damaged list is fetched again

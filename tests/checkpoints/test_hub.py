@@ -1,0 +1,225 @@
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, hf_api
+
+from skerry.checkpoints import open_checkpoint
+from skerry.checkpoints.gguf_names import choose_model, gguf_models
+from skerry.errors import SkerryError
+from tests.checkpoints.files import ARRAYS, INDEX, SHARDS, as_bytes, contents, raw_gguf, save_gguf, sharded_model
+from tests.checkpoints.hub_server import REPOSITORY, Hub
+
+TEXT = {
+    "tokenizer.json": b'{"a": 1}',
+    "chat_template.jinja": b"hi",
+    "generation_config.json": b"{}",
+    "additional_chat_templates/tool_use.jinja": b"tools",
+}
+UNNEEDED = dict.fromkeys(["vocab.json", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"], b"x")
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """Points the client, here and in child processes, at a loopback hub and an empty cache."""
+    with Hub() as server:
+        server.files = sharded_model() | TEXT | UNNEEDED
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        for name, value in {
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "skerry"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.chdir(tmp_path)
+        yield server
+        server.released.set()
+        server.shutdown()
+
+
+def test_downloads_only_what_is_needed_config_first_and_weights_last(hub):
+    seen = []
+    checkpoint = open_checkpoint(REPOSITORY, lambda config: seen.append((config, hub.downloads.copy())))
+    assert seen == [({"model_type": "llama"}, ["config.json"])]
+    assert sorted(hub.downloads) == sorted(sharded_model() | TEXT)
+    assert hub.downloads[-2:] == list(SHARDS.values())
+    assert contents(checkpoint) == as_bytes(ARRAYS)
+    assert huggingface_hub.try_to_load_from_cache(REPOSITORY, "config.json") == str(checkpoint.path / "config.json")
+
+
+def test_refused_config_stops_the_download(hub):
+    def refuse(config):
+        raise SkerryError(f"no {config['model_type']}")
+
+    with pytest.raises(SkerryError, match=r"^no llama$"):
+        open_checkpoint(REPOSITORY, refuse)
+    assert hub.downloads == ["config.json"]
+
+
+def test_downloaded_model_opens_without_the_network_or_slow_imports(hub):
+    open_checkpoint(REPOSITORY)
+    hub.requests.clear()
+    program = f"import sys, skerry.checkpoints as c; c.open_checkpoint({REPOSITORY!r}); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert not hub.requests
+    assert not {"gguf", "filelock", "huggingface_hub.file_download"} & set(modules)
+
+
+@pytest.mark.parametrize("name", [SHARDS["b"], INDEX, "chat_template.jinja"])
+def test_file_lost_from_the_cache_is_fetched_again(hub, name):
+    lost = open_checkpoint(REPOSITORY).path / name
+    lost.resolve().unlink()
+    hub.unreachable = True
+    with pytest.raises(SkerryError, match="not fully downloaded"):
+        open_checkpoint(REPOSITORY)
+    hub.unreachable, hub.downloads = False, []
+    assert contents(open_checkpoint(REPOSITORY)) == as_bytes(ARRAYS)
+    assert hub.downloads == [name]
+
+
+def test_another_programs_download_serves_offline_and_is_completed_online(hub):
+    for name in sharded_model():
+        huggingface_hub.hf_hub_download(REPOSITORY, name)
+    hub.unreachable = True
+    assert contents(open_checkpoint(REPOSITORY)) == as_bytes(ARRAYS)
+    hub.unreachable, hub.downloads = False, []
+    open_checkpoint(REPOSITORY)
+    assert sorted(hub.downloads) == sorted(TEXT)
+
+
+def test_follows_an_update_made_with_the_client(hub):
+    open_checkpoint(REPOSITORY)
+    hub.commit, hub.files["config.json"] = "b" * 40, b'{"model_type": "newer"}'
+    huggingface_hub.hf_hub_download(REPOSITORY, "config.json")
+    assert open_checkpoint(REPOSITORY).metadata == {"model_type": "newer"}
+
+
+def test_ctrl_c_ends_a_stalled_download_and_the_rerun_completes_it(hub):
+    hub.stall_on = SHARDS["b"]
+    program = (
+        "import signal, skerry.checkpoints as c; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"c.open_checkpoint({REPOSITORY!r})"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as child:
+        try:
+            assert hub.stalled.wait(60)
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=8)[0] == b""  # while the server still holds the connection open
+            assert child.returncode == -signal.SIGINT
+        finally:
+            child.kill()
+    hub.stall_on, hub.downloads = None, []
+    assert contents(open_checkpoint(REPOSITORY)) == as_bytes(ARRAYS)
+    assert hub.downloads == [SHARDS["b"]]
+
+
+def test_each_failure_has_its_own_message(hub, monkeypatch, tmp_path):
+    def refusal(source=REPOSITORY):
+        with pytest.raises(SkerryError) as caught:
+            open_checkpoint(source)
+        assert "\n" not in str(caught.value)
+        return str(caught.value)
+
+    assert "Check the spelling" in refusal("org/modle")
+    assert "Check the spelling" in refusal("org/mo--del")
+    assert "has no GGUF files" in refusal(f"{REPOSITORY}:Q4_K_M")
+    del hub.files[SHARDS["b"]]
+    assert f"lacks its shard {SHARDS['b']}" in refusal()
+    hub.files[INDEX], hub.commit = b'{"weight_map": {"a": "../a"}}', "b" * 40
+    assert "outside its folder" in refusal()
+    hub.commit, hub.gated = "c" * 40, True
+    assert "is gated" in refusal()
+    hub.gated = False
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "file" / "hub"))
+    assert "set HF_HUB_CACHE" in refusal()
+    hub.files = {"config.json": b"{}", "pytorch_model.bin": b"x"}
+    assert "pickled" in refusal()
+    hub.unreachable = True
+    assert "cannot be reached" in refusal()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "Unset HF_HUB_OFFLINE" in refusal()
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["./a/b", "../a", "/absent/b", "~/absent", "~absent/b", "a/b/c", "a/m.gguf", "m", "models/m", "a b/c", Path("a/b")],
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub, source):
+    Path("models").mkdir()
+    with pytest.raises(SkerryError, match=f"No such file or folder: {re.escape(str(source))}"):
+        open_checkpoint(source)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("site", ["hf://", "hf.co/", "https://huggingface.co/"])
+def test_a_prefix_names_the_hub_even_beside_a_local_folder(site):
+    Path("org").mkdir()
+    assert contents(open_checkpoint(site + REPOSITORY)) == as_bytes(ARRAYS)
+
+
+def test_gguf_repository(hub):
+    Path("Q4_K_M").mkdir()
+    written = save_gguf(Path("Q4_K_M/m-Q4_K_M.gguf"), split_max_tensors=6)
+    shards = {path.as_posix(): path.read_bytes() for path in sorted(Path("Q4_K_M").iterdir())}
+    hub.files = {**shards, "m-Q8_0.gguf": raw_gguf(), "mmproj-Q4_K_M.gguf": b"x", "config.json": b"{}"}
+    for source in (REPOSITORY, f"{REPOSITORY}:Q4_K"):
+        with pytest.raises(SkerryError, match=r"Available: Q4_K_M, Q8_0\.$"):
+            open_checkpoint(source)
+    assert contents(open_checkpoint(f"{REPOSITORY}:q4_k_m")) == as_bytes(written)
+    assert hub.downloads == list(shards)
+
+    hub.commit, hub.files["m-F16.gguf"] = "b" * 40, raw_gguf()
+    assert open_checkpoint(f"{REPOSITORY}:F16").path.name == "m-F16.gguf"
+    hub.requests.clear()
+    assert contents(open_checkpoint(f"{REPOSITORY}:Q4_K_M")) == as_bytes(written)
+    assert not hub.requests
+
+
+MODELS = gguf_models(
+    f"{stem}.gguf"
+    for stem in (
+        *("Qwen3-Q4_K", "Qwen3-Q4_K_M", "Qwen3-UD-Q4_K_M", "Qwen3-UD-Q2_K_XL", "Qwen3-IQ4_XS", "Qwen3-BF16"),
+        *("qwen3.f16", "qwen3_q5_0", "a-Q8_0", "b-Q8_0", "mmproj-F32", "Qwen3-tiny"),
+    )
+)
+
+
+@pytest.mark.parametrize(
+    ("tag", "stem"),
+    [
+        ("Q4_K", "Qwen3-Q4_K"),
+        ("q4_k_m", "Qwen3-Q4_K_M"),
+        ("UD-Q4_K_M", "Qwen3-UD-Q4_K_M"),
+        ("Q2_K_XL", "Qwen3-UD-Q2_K_XL"),
+        ("F16", "qwen3.f16"),
+        ("Q5_0", "qwen3_q5_0"),
+        ("b-Q8_0.gguf", "b-Q8_0"),
+        ("tiny", "Qwen3-tiny"),
+    ],
+)
+def test_tag_picks_its_file(tag, stem):
+    assert choose_model(REPOSITORY, MODELS, tag) == f"{stem}.gguf"
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"),
+    [("Q2_K", "no GGUF"), ("Q4_XS", "no GGUF"), ("F32", "no GGUF"), ("Q8_0", "several.*a-Q8_0.gguf, b-Q8_0.gguf")],
+)
+def test_tag_does_not_guess(tag, message):
+    with pytest.raises(SkerryError, match=message):
+        choose_model(REPOSITORY, MODELS, tag)
