@@ -1,4 +1,4 @@
-"""Checks on the numbers that users pass in."""
+"""Checks on the values that users pass in."""
 
 import sys
 from numbers import Integral, Real
@@ -20,3 +20,8 @@ def check_number(name: str, value: object, least: float, most: float | None = No
     if not (real and least <= value <= (most or sys.float_info.max)):  # type: ignore[operator]
         span = f"of {least:g} or more" if most is None else f"from {least:g} to {most:g}"
         raise SkerryError(f"{name} must be a number {span}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, *choices: str) -> None:
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise SkerryError(f"{name} {value!r} is not available. Use {' or '.join(choices)}.")

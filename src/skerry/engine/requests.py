@@ -57,6 +57,7 @@ class Generation(Request[tuple[int, FinishReason | None]]):
     ) -> None:
         super().__init__(prompt, continues_chat)
         self.answered = len(prompt) - 1
+        self.finished = not max_tokens
         self._sampler, self._end_tokens = sampler, end_tokens
         self._last_position = len(prompt) + max_tokens - 1
 

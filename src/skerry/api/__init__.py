@@ -1,0 +1,1 @@
+"""The one place that wires the parts together. `skerry` itself exports what most users need from here."""

@@ -1,0 +1,52 @@
+"""How long a context, and how large a cache, fit beside a model's weights."""
+
+from skerry.cache.layout import PAGE_TOKENS, pages_for
+from skerry.errors import SkerryError
+from skerry.executor import Limits
+from skerry.layers.decoder import Decoder
+
+STEP_TOKENS = 512
+BATCH_SEQUENCES = 64  # of one `generate_batch` that run at a time
+WORKING_BYTES = 300 << 20  # the interpreter, the tokenizer and a step's activations
+_SHARED_TOKENS = 1 << 17  # what concurrent sequences may hold together, unless one context is longer
+
+
+def size_text(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.2f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+
+
+def tokens_that_fit(decoder: Decoder, weight_bytes: int, memory: int | None) -> int:
+    if memory is None:
+        return max(decoder.context, _SHARED_TOKENS)
+    spare = max(0, memory - weight_bytes - WORKING_BYTES)
+    return spare // (decoder.cache_bytes_per_token * PAGE_TOKENS) * PAGE_TOKENS
+
+
+def check_context(decoder: Decoder, context: int | None) -> None:
+    if context and context > decoder.context:
+        raise SkerryError(
+            f"A context of {context} tokens is more than the {decoder.context} that this model was made for. "
+            "Give a smaller --context, or none."
+        )
+
+
+def plan_limits(decoder: Decoder, context: int | None, memory: int | None) -> Limits:
+    """With no `context`, the model's own, or as much of it as fits."""
+    weight_bytes = sum(weight.nbytes for weight in decoder.weights)
+    room = tokens_that_fit(decoder, weight_bytes, memory)
+    if memory is not None and not room:
+        raise SkerryError(
+            f"The model needs {size_text(weight_bytes)} for its weights and {size_text(WORKING_BYTES)} to work in, "
+            f"plus its cache, and there is {size_text(memory)} of memory. Ask for a smaller --scheme, such as Q4_K_M."
+        )
+    check_context(decoder, context)
+    if context and context > room:
+        raise SkerryError(
+            f"A context of {context} tokens needs {size_text(context * decoder.cache_bytes_per_token)} of cache, and "
+            f"only {room} tokens fit in memory beside the weights. Give a smaller --context, or none."
+        )
+    context = context or min(decoder.context, room)
+    wanted = max(pages_for(context), min(BATCH_SEQUENCES * pages_for(context), pages_for(_SHARED_TOKENS)))
+    return Limits(STEP_TOKENS, context, min(wanted, pages_for(room)))

@@ -1,0 +1,69 @@
+"""An answer, piece by piece and whole."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from skerry.engine import Engine, Generation
+from skerry.engine.requests import FinishReason
+from skerry.text import Detokenizer
+
+
+class Piece(NamedTuple):
+    text: str  # may be empty: for an end token, part of a character, or what could begin a stop string
+    token: int
+    finish_reason: FinishReason | None  # set on the last piece
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without the end token or stop string
+    tokens: list[int]  # all that were generated, those included
+    finish_reason: FinishReason
+    prompt_tokens: int
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], prompt_tokens: int) -> "Completion":
+        reason = pieces[-1].finish_reason if pieces else None
+        text = "".join(piece.text for piece in pieces)
+        return cls(text, [piece.token for piece in pieces], reason or "length", prompt_tokens)
+
+
+class Stream(Iterator[Piece]):
+    """One piece for each token. Work starts at the first read, and ends when the stream is closed or dropped."""
+
+    def __init__(self, engine: Engine, request: Generation, detokenizer: Detokenizer | None) -> None:
+        self._engine, self.request, self._detokenizer = engine, request, detokenizer
+        self.prompt_tokens = len(request.tokens)
+        self.ended = request.finished
+        self._started = False
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._engine.submit(self.request)
+
+    def __next__(self) -> Piece:
+        if self.ended:
+            raise StopIteration
+        try:
+            self.start()
+            self._engine.wait((self.request,))
+            token, reason = self.request.take()
+            text = ""
+            if detokenizer := self._detokenizer:
+                text = "" if reason == "stop" else detokenizer.push(token)
+                text += detokenizer.finish() if reason else ""
+                reason = "stop" if detokenizer.stopped else reason
+        except BaseException:
+            self.close()
+            raise
+        if reason:
+            self.close()
+        return Piece(text, token, reason)
+
+    def close(self) -> None:
+        self.ended = True
+        self.request.cancel()
+
+    __del__ = close

@@ -1,0 +1,119 @@
+"""What a model holds and what running it takes, from its headers alone."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from skerry.api.capacity import WORKING_BYTES, check_context, tokens_that_fit
+from skerry.api.devices import choose_device
+from skerry.api.sources import Source, open_model
+from skerry.engine.arguments import check_choice, whole_number
+from skerry.formats import Format, row_bytes
+from skerry.layers.decoder import Decoder, find
+from skerry.layers.feedforward import RoutedExperts
+from skerry.planning import plan_formats
+from skerry.rules import scheme_named
+from skerry.weights import Weight
+
+
+@dataclass(frozen=True)
+class WeightGroup:
+    role: str
+    format: str
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: str
+    architecture: str
+    scheme: str | None  # the one that the sizes are planned for; None is as stored
+    layers: int
+    experts: int
+    active_experts: int
+    hidden_size: int
+    vocabulary: int
+    parameters: int
+    active_parameters: int  # that a token is multiplied with
+    weight_bytes: int
+    bits_per_weight: float
+    bytes_read_per_token: int
+    cache_bytes_per_token: int
+    trained_context: int
+    context: int  # what `load` would give; 0 if the weights do not fit
+    device: str
+    threads: int
+    memory_bytes: int  # with an empty cache
+    full_context_memory_bytes: int
+    available_memory_bytes: int | None
+    weights: list[WeightGroup]
+
+
+def inspect(
+    model: Source,
+    *,
+    scheme: str | None = None,
+    kv: str = "f16",
+    context: int | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    backend: str = "auto",
+) -> Inspection:
+    """Takes `load`'s options. With a scheme it shows what quantizing would give, and quantizes nothing."""
+    check_choice("kv", kv, "f16")
+    context = None if context is None else whole_number("context", context, 1)
+    chosen = choose_device(device, backend, threads)
+    opened = open_model(model, scheme)
+    decoder, plan = opened.decoder, plan_formats(opened, scheme)
+    check_context(decoder, context)
+    sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
+    shares = _shares_read(decoder)
+    parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
+    context = context or min(decoder.context, tokens_that_fit(decoder, weight_bytes, chosen.memory))
+    routings = [layer.routing for layer in find(decoder, RoutedExperts)]
+    return Inspection(
+        path=str(opened.checkpoint.path),
+        architecture=opened.architecture,
+        scheme=scheme and scheme_named(scheme),
+        layers=len(decoder.blocks),
+        experts=max((routing.experts for routing in routings), default=0),
+        active_experts=max((routing.active for routing in routings), default=0),
+        hidden_size=decoder.head.projection.weight.shape[-1],
+        vocabulary=decoder.vocabulary,
+        parameters=parameters,
+        active_parameters=round(sum(weight.size * share for weight, share in shares.items())),
+        weight_bytes=weight_bytes,
+        bits_per_weight=8 * weight_bytes / parameters,
+        bytes_read_per_token=round(sum(sizes[weight] * share for weight, share in shares.items())),
+        cache_bytes_per_token=decoder.cache_bytes_per_token,
+        trained_context=decoder.context,
+        context=context,
+        device=chosen.name,
+        threads=chosen.threads,
+        memory_bytes=weight_bytes + WORKING_BYTES,
+        full_context_memory_bytes=weight_bytes + WORKING_BYTES + context * decoder.cache_bytes_per_token,
+        available_memory_bytes=chosen.memory,
+        weights=_groups(plan, sizes),
+    )
+
+
+def _shares_read(decoder: Decoder) -> dict[Weight, Fraction]:
+    """How much of each weight one token reads. The embedding counts only where the head shares it."""
+    shares = dict.fromkeys(find((decoder.blocks, decoder.head), Weight), Fraction(1))
+    for layer in find(decoder, RoutedExperts):
+        shares |= dict.fromkeys(find(layer.experts, Weight), Fraction(layer.routing.active, layer.routing.experts))
+    return shares
+
+
+def _groups(plan: Mapping[Weight, Format], sizes: Mapping[Weight, int]) -> list[WeightGroup]:
+    members = defaultdict(list)
+    for weight, format in plan.items():
+        members[weight.role, format.name].append(weight)
+    groups = [
+        WeightGroup(role, format, len(weights), sum(w.size for w in weights), sum(sizes[w] for w in weights))
+        for (role, format), weights in members.items()
+    ]
+    return sorted(groups, key=lambda group: -group.bytes)

@@ -1,0 +1,145 @@
+"""A loaded model, as users call it."""
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Self, Unpack
+
+import numpy as np
+
+from skerry.api.capacity import BATCH_SEQUENCES
+from skerry.api.completion import Completion, Piece, Stream
+from skerry.api.devices import Device
+from skerry.api.options import GenerationOptions, Settings, check_options
+from skerry.api.prompts import Ids, Messages, Prompts
+from skerry.cache.layout import PAGE_TOKENS
+from skerry.engine import Engine, Generation, Sampler, Scoring
+from skerry.errors import SkerryError
+from skerry.text import Detokenizer, Text, Tokenizer
+
+
+class Model:
+    """Made by `skerry.load`. Threads may share one, and their calls then run as one batch."""
+
+    def __init__(self, engine: Engine, text: Text, vocabulary: int, device: Device) -> None:
+        self.vocabulary = vocabulary
+        self.context = engine.limits.context
+        self.cache_tokens = engine.limits.pages * PAGE_TOKENS  # for all sequences together
+        self.device, self.threads = device.name, device.threads
+        self._engine, self._text = engine, text
+        self._prompts = Prompts(text, vocabulary, self.context)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give back the model's threads and memory."""
+        self._engine.close()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        self._engine.check_open()
+        return self._text.require_tokenizer()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, after BOS if the model takes one."""
+        return self.tokenizer.encode(text)
+
+    def decode(self, ids: Ids) -> str:
+        """The inverse of `encode`."""
+        return self.tokenizer.decode(self._prompts.valid_ids(ids))
+
+    def logits(self, prompt: str | Ids) -> np.ndarray:
+        """float32 [tokens, vocabulary]. Row i predicts the token after token i."""
+        ids = self._prompts.plain(prompt)
+        try:
+            logits, row = np.empty((len(ids), self.vocabulary), np.float32), 0
+        except MemoryError:
+            raise SkerryError(f"The logits of {len(ids)} tokens do not fit in memory. Use stream_logits.") from None
+        with closing(self.stream_logits(ids)) as blocks:
+            for block in blocks:
+                logits[row : row + len(block)] = block
+                row += len(block)
+        return logits
+
+    def stream_logits(self, prompt: str | Ids) -> Generator[np.ndarray, None, None]:
+        """The rows of `logits`, a block at a time, for when all of them would take too much memory."""
+        request = Scoring(self._prompts.plain(prompt))
+        try:
+            self._engine.submit(request)
+            remaining = len(request.tokens)
+            while remaining:
+                self._engine.wait((request,))
+                block = request.take()
+                remaining -= len(block)
+                yield block
+        finally:
+            request.cancel()
+
+    def stream(self, prompt: str | Ids, **options: Unpack[GenerationOptions]) -> Stream:
+        """Continue a text or a list of ids, one piece for each token."""
+        return self._stream(self._prompts.plain(prompt), self._settings(options))
+
+    def generate(self, prompt: str | Ids, **options: Unpack[GenerationOptions]) -> Completion:
+        """Continue a text or a list of ids."""
+        return _complete(self.stream(prompt, **options))
+
+    def stream_chat(
+        self, messages: Messages, tools: Messages | None = None, **options: Unpack[GenerationOptions]
+    ) -> Stream:
+        """The assistant's next turn. What the messages share with the last chat is not computed again."""
+        return self._stream(self._prompts.chat(messages, tools), self._settings(options), continues_chat=True)
+
+    def chat(
+        self, messages: Messages, tools: Messages | None = None, **options: Unpack[GenerationOptions]
+    ) -> Completion:
+        """`stream_chat`, whole."""
+        return _complete(self.stream_chat(messages, tools, **options))
+
+    def generate_batch(self, prompts: Iterable[str | Ids], **options: Unpack[GenerationOptions]) -> list[Completion]:
+        """What `generate` gives for each prompt, sooner: the prompts share steps."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise SkerryError("generate_batch takes a list of prompts. For one prompt, use generate.")
+        settings = self._settings(options)
+        waiting = deque(enumerate(map(self._prompts.plain, prompts)))
+        running: dict[int, tuple[Stream, list[Piece]]] = {}
+        done: dict[int, Completion] = {}
+        try:
+            while waiting or running:
+                while waiting and len(running) < BATCH_SEQUENCES:
+                    index, ids = waiting.popleft()
+                    running[index] = self._stream(ids, settings), []
+                    running[index][0].start()
+                if unfinished := [stream.request for stream, _ in running.values() if not stream.ended]:
+                    self._engine.wait(unfinished)
+                for index, (stream, pieces) in list(running.items()):
+                    while stream.request.results and not stream.ended:
+                        pieces.append(next(stream))
+                    if stream.ended:
+                        done[index] = Completion.of(pieces, stream.prompt_tokens)
+                        del running[index]
+        finally:
+            for stream, _ in running.values():
+                stream.close()
+        return [done[index] for index in sorted(done)]
+
+    def _settings(self, options: GenerationOptions) -> Settings:
+        self._engine.check_open()
+        return check_options(options, self._text.sampling_defaults)
+
+    def _stream(self, ids: list[int], settings: Settings, continues_chat: bool = False) -> Stream:
+        tokenizer = self.tokenizer if settings.stop else self._text.tokenizer
+        detokenizer = Detokenizer(tokenizer, ids, settings.stop) if tokenizer else None
+        room = self.context - len(ids)
+        most = room if settings.max_tokens is None else min(settings.max_tokens, room)
+        end_tokens = frozenset() if settings.ignore_eos else self._text.end_tokens
+        request = Generation(ids, Sampler(settings.sampling, self.vocabulary), most, end_tokens, continues_chat)
+        return Stream(self._engine, request, detokenizer)
+
+
+def _complete(stream: Stream) -> Completion:
+    with closing(stream):
+        return Completion.of(list(stream), stream.prompt_tokens)

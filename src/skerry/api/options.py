@@ -1,0 +1,55 @@
+"""The keyword arguments of every call that generates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from types import MappingProxyType
+from typing import Any, TypedDict
+
+from skerry.engine import Sampling
+from skerry.engine.arguments import whole_number
+from skerry.errors import SkerryError
+
+_SAMPLING = tuple(field.name for field in fields(Sampling))
+
+
+class GenerationOptions(TypedDict, total=False):
+    """Types the keywords. One that is left out or None takes the model's own default."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    seed: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    sampling: Sampling
+    max_tokens: int | None
+    stop: tuple[str, ...]
+    ignore_eos: bool
+
+
+def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = MappingProxyType({})) -> Settings:
+    known = list(GenerationOptions.__annotations__)
+    for name in options:
+        if name not in known:
+            raise SkerryError(
+                f"There is no option {name}. Use {', '.join(get_close_matches(name, known, 1) or known)}."
+            )
+    given: dict[str, Any] = {**defaults, **{name: value for name, value in options.items() if value is not None}}
+    stop = given.get("stop", ())
+    stop = tuple(stop) if isinstance(stop, list | tuple | set | frozenset) else (stop,)
+    if not all(isinstance(text, str) and text for text in stop):
+        raise SkerryError(f"stop must be a string that is not empty, or a list of them, not {given['stop']!r}.")
+    return Settings(
+        Sampling(**{name: given[name] for name in _SAMPLING if name in given}),
+        whole_number("max_tokens", given["max_tokens"], 0) if "max_tokens" in given else None,
+        stop,
+        bool(given.get("ignore_eos")),
+    )

@@ -1,0 +1,197 @@
+"""The commands and their options."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import skerry
+from skerry.cli.options import Backend, Context, Device, Json, Kv, Scheme, Source, Threads, numbers
+from skerry.cli.terminal import note
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def run_command() -> None:
+    """Typer itself turns Ctrl-C into status 130, and a closed pipe into a quiet exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="skerry")
+    except (skerry.SkerryError, OSError) as error:
+        note(f"Error: {error}")
+        sys.exit(1)
+    except MemoryError:
+        note("Error: Out of memory. Ask for a smaller --scheme or --context.")
+        sys.exit(1)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"skerry {skerry.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _skerry(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Quantize mixture-of-experts language models and run them on the machine you have."""
+
+
+@app.command()
+def run(
+    model: Source,
+    prompt: Annotated[str | None, Argument(help="One turn; - reads it from stdin. With none, a chat opens.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Longest answer. [default: until the context is full]")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None,
+    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens that make up this probability.")] = None,
+    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")] = None,
+    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the top probability.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already seen.")] = None,
+    scheme: Scheme = None,
+    kv: Kv = "f16",
+    context: Context = None,
+    threads: Threads = None,
+    device: Device = "auto",
+    backend: Backend = "auto",
+) -> None:
+    """Answer a prompt, or chat. Sampling options default to the model's own."""
+    from skerry.api.options import GenerationOptions, check_options
+    from skerry.cli.chat import Conversation, read_prompt
+
+    options = GenerationOptions(
+        max_tokens=max_tokens,
+        seed=seed,
+        stop=stop,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+    )
+    check_options(options)
+    if raw and system is not None:
+        raise skerry.SkerryError("--system needs the chat template, which --raw turns off. Give only one of them.")
+    prompt = None if prompt is None else read_prompt(prompt)
+    with skerry.load(
+        model, scheme=scheme, kv=kv, context=context, threads=threads, device=device, backend=backend
+    ) as loaded:
+        conversation = Conversation(loaded, options, raw, system)
+        if prompt is None:
+            conversation.hold()
+        else:
+            conversation.answer(prompt)
+
+
+@app.command()
+def quantize(
+    model: Source,
+    out: Annotated[Path, Option("--out", "--output", "-o", help="The GGUF file to write.")],
+    scheme: Annotated[str, Option(help="Q4_K_M, Q8_0, or another of llama.cpp's names.")] = "Q4_K_M",
+    effort: Annotated[str, Option(help="fast: a scale search with no calibration.")] = "fast",
+    format: Annotated[str, Option(help="gguf.")] = "gguf",
+    force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+    threads: Threads = None,
+) -> None:
+    """Write a quantized copy of a model."""
+    from skerry.cli import reports
+
+    summary = skerry.quantize(model, out, scheme=scheme, effort=effort, format=format, force=force, threads=threads)
+    reports.show_quantization(summary)
+
+
+@app.command()
+def inspect(
+    model: Source,
+    scheme: Annotated[str | None, Option(help="Show what this scheme would give. [default: as stored]")] = None,
+    kv: Kv = "f16",
+    context: Context = None,
+    threads: Threads = None,
+    device: Device = "auto",
+    backend: Backend = "auto",
+    json: Json = False,
+) -> None:
+    """Show formats, sizes and memory, without loading weights."""
+    from skerry.api import inspection
+    from skerry.cli import reports
+
+    result = inspection.inspect(
+        model, scheme=scheme, kv=kv, context=context, threads=threads, device=device, backend=backend
+    )
+    (reports.show_json if json else reports.show_inspection)(result)
+
+
+@app.command("eval")
+def evaluate(
+    model: Source,
+    text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text to predict.")],
+    against: Annotated[str | None, Option(metavar="MODEL", help="A reference, which runs as it is stored.")] = None,
+    window: Annotated[int | None, Option(help="Tokens in each window. [default: 512, or the context]")] = None,
+    max_tokens: Annotated[int | None, Option(help="Use only this many tokens of the text. [default: all]")] = None,
+    scheme: Scheme = None,
+    kv: Kv = "f16",
+    context: Context = None,
+    threads: Threads = None,
+    device: Device = "auto",
+    backend: Backend = "auto",
+    json: Json = False,
+) -> None:
+    """Measure perplexity and, against a reference, KL divergence and top-1 agreement."""
+    from contextlib import nullcontext
+    from functools import partial
+
+    from skerry.api import evaluation
+    from skerry.cli import reports
+
+    evaluation.check_request(text, window, max_tokens)
+    load = partial(skerry.load, context=context, threads=threads, device=device, backend=backend)
+    with load(model, scheme=scheme, kv=kv) as loaded, nullcontext() if against is None else load(against) as reference:
+        result = evaluation.evaluate(loaded, text, reference, window, max_tokens)
+    (reports.show_json if json else reports.show_evaluation)(result)
+
+
+@app.command()
+def bench(
+    model: Source,
+    prompt: Annotated[str, Option(metavar="N,...", help="Prompt lengths; 0 for none.")] = "512",
+    generate: Annotated[str, Option(metavar="N,...", help="Tokens to generate; 0 for none.")] = "128",
+    depth: Annotated[str, Option(metavar="N,...", help="Tokens in the cache before generating.")] = "0",
+    batch: Annotated[str, Option(metavar="N,...", help="Sequences that generate together.")] = "1",
+    repeats: Annotated[int, Option(min=1, help="Timings of each workload, after a warm-up.")] = 3,
+    scheme: Scheme = None,
+    kv: Kv = "f16",
+    context: Context = None,
+    threads: Threads = None,
+    device: Device = "auto",
+    backend: Backend = "auto",
+    json: Json = False,
+) -> None:
+    """Time prompts and generation, in tokens a second."""
+    from skerry.api import benchmarking
+    from skerry.cli import reports
+
+    workloads = benchmarking.plan_workloads(
+        numbers("--prompt", prompt),
+        numbers("--generate", generate),
+        numbers("--depth", depth),
+        numbers("--batch", batch),
+    )
+    with skerry.load(
+        model, scheme=scheme, kv=kv, context=context, threads=threads, device=device, backend=backend
+    ) as loaded:
+        result = benchmarking.benchmark(loaded, workloads, repeats)
+    (reports.show_json if json else reports.show_benchmark)(result)

@@ -1,0 +1,3 @@
+from tests.api.conftest import model, tiny
+
+__all__ = ["model", "tiny"]

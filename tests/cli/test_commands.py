@@ -1,0 +1,140 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import skerry
+from skerry.cli.commands import app
+from skerry.cli.terminal import visible
+
+GREEDY = ["--max-tokens", "12", "--temperature", "0"]
+
+
+def command(*arguments):
+    return [sys.executable, "-X", "utf8", "-m", "skerry", *map(str, arguments)]
+
+
+def launch(*arguments, stdin=b""):
+    return subprocess.run(command(*arguments), input=stdin, capture_output=True)
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0
+    return result.stdout_bytes.decode()
+
+
+def answer(model, *messages):
+    roles = ["user", "assistant"] * len(messages)
+    chat = [{"role": role, "content": content} for role, content in zip(roles, messages, strict=False)]
+    return model.chat(chat, max_tokens=12, temperature=0).text
+
+
+def test_run_prints_only_the_answer(tiny, model):
+    chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    expected = model.chat(chat, max_tokens=12, temperature=0).text
+    assert invoke("run", tiny.folder, "Hi", "--system", "Be brief", *GREEDY) == expected + "\n"
+    expected = model.generate("Hi", max_tokens=9, seed=3, top_k=5).text
+    assert invoke("run", tiny.folder, "Hi", "--raw", "--max-tokens", 9, "--seed", 3, "--top-k", 5) == expected + "\n"
+
+
+def test_stdin_is_one_prompt_with_a_dash_and_a_turn_a_line_without(tiny, model):
+    typed = "\ufeffCafé\r\n\r\nMore".encode()
+    done = launch("run", tiny.folder, "-", *GREEDY, stdin=typed)
+    assert done.stdout.decode() == answer(model, "Café\n\nMore") + "\n"
+    assert b"tokens/s" in done.stderr
+    first = answer(model, "Café")
+    expected = f"{first}\n{answer(model, 'Café', first, 'More')}\n"
+    assert launch("run", tiny.folder, *GREEDY, stdin=typed).stdout.decode() == expected
+
+
+def test_help_imports_no_numpy_and_running_imports_no_torch(tiny, model):
+    def imported(*arguments):
+        environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+        done = subprocess.run(command(*arguments), capture_output=True, check=True, env=environment)
+        return {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
+
+    assert imported("--help") & {"typer", "numpy"} == {"typer"}
+    modules = imported("run", tiny.folder, "Hi", *GREEDY)
+    assert modules & {"numpy", "torch", "transformers", "triton", "prompt_toolkit"} == {"numpy"}
+
+
+def test_quantize_inspect_eval_and_bench(tiny, tmp_path):
+    out, text = tmp_path / "[red]q.gguf", tmp_path / "text"
+    text.write_text("The quick brown fox. " * 9)
+    assert str(out) in invoke("quantize", tiny.folder, "-o", out, "--scheme", "Q8_0")
+    assert str(out) in invoke("inspect", out)
+    assert json.loads(invoke("inspect", out, "--json"))["weights"][0]["format"] == "Q8_0"
+    result = json.loads(invoke("eval", out, "--text", text, "--against", tiny.folder, "--json"))
+    assert 0 < result["kl_divergence"] < 0.01
+    assert f"{result['kl_divergence']:.6f}" in invoke("eval", out, "--text", text, "--against", tiny.folder)
+    shape = ["--prompt", 16, "--generate", 4, "--depth", "0,70", "--batch", "1,3", "--repeats", 2]
+    timings = json.loads(invoke("bench", out, *shape, "--json"))["timings"]
+    assert [(timing["depth"], timing["batch"]) for timing in timings] == [(0, 1), (0, 1), (0, 3), (70, 1), (70, 3)]
+    assert len(invoke("bench", out, *shape).splitlines()) == 6
+    assert invoke("--version") == f"skerry {skerry.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["run", "./[red]\x1b[2J.gguf", "Hi"], b"", r"[red]\x1b[2J.gguf"),
+        (["run", "MODEL", "Hi", "--top-p", "2"], b"", "top_p"),
+        (["run", "MODEL", "-"], b"caf\xe9", "UTF-8"),
+        (["run", "MODEL", "-"], b"", "empty"),
+        (["run", "MODEL", "-", "--raw"], b"x" * 600, "600 tokens"),
+        (["eval", "MODEL", "--text", "absent.txt"], b"", "absent.txt"),
+        (["bench", "MODEL", "--batch", "1,x"], b"", "--batch"),
+    ],
+    ids=range(7),
+)
+def test_a_mistake_gets_one_message(tiny, arguments, stdin, message):
+    done = launch(*[tiny.folder if argument == "MODEL" else argument for argument in arguments], stdin=stdin)
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert len(done.stderr.splitlines()) == 1 and message in done.stderr.decode()
+
+
+def test_control_characters_cannot_reach_a_terminal():
+    assert visible("a\x1b[2J\x9b\x07é\n\t") == "a\\x1b[2J\\x9b\\x07é\n\t"
+
+
+def test_a_closed_pipe_is_quiet(tiny):
+    reader, writer = os.pipe()
+    os.close(reader)
+    for arguments in (("run", tiny.folder, "Hi"), ("inspect", tiny.folder)):
+        assert subprocess.run(command(*arguments), stdout=writer, stderr=subprocess.PIPE).stderr == b""
+    os.close(writer)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_exits_with_130(tiny):
+    with subprocess.Popen(
+        command("bench", tiny.folder, "--prompt", 400, "--repeats", 10**5), stderr=subprocess.PIPE
+    ) as process:
+        process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate()[1], process.returncode) == (b"", 130)
+
+
+def test_interactive_chat_outlives_ctrl_c_and_errors_and_ends_at_ctrl_d(tiny, model):
+    pty = pytest.importorskip("pty")
+    keyboard, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    streams = {"stdin": terminal, "stderr": terminal, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command("run", tiny.folder, *GREEDY), env=environment, **streams) as process:
+        os.close(terminal)
+        try:
+            for keys in (b"Hi\r", b"dropped\x03", b"x" * 600 + b"\r", b"More\r", b"\x04"):
+                shown = b""
+                while b"\x1b[?2004h" not in shown:  # a new prompt turns on bracketed paste
+                    shown += os.read(keyboard, 4096)
+                os.write(keyboard, keys)
+            output = process.communicate(timeout=60)[0].decode()
+        finally:
+            os.close(keyboard)
+    first = answer(model, "Hi")
+    assert (process.returncode, output) == (0, f"{first}\n{answer(model, 'Hi', first, 'More')}\n")
