@@ -60,8 +60,9 @@ def _unsupported(metadata: Mapping[str, Any]) -> str | None:
         return None
     if model != "gpt2":
         return f"has a tokenizer of the kind {model!r}, which Skerry does not support"
-    if keys.PRE not in metadata:
-        return f"does not say how to split text ({keys.PRE} is missing)"
+    for key in (keys.PRE, keys.MERGES):
+        if key not in metadata:
+            return f"does not say how to split text ({key} is missing)"
     if pretokenizers.named(metadata[keys.PRE]) is None:
         return f"has the pre-tokenizer {metadata[keys.PRE]!r}, which Skerry does not know"
     return None
@@ -114,9 +115,10 @@ def _per_token(metadata: Mapping[str, Any], key: str, count: int, default: float
 
 
 def _merges(metadata: Mapping[str, Any], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    if keys.MERGES not in metadata:
-        raise ValueError(f"{keys.MERGES} is missing")
-    return [(left, right) for left, _, right in (merge.partition(" ") for merge in metadata[keys.MERGES])]
+    """The merges as pairs of the vocabulary's own strings: copies would take tens of megabytes."""
+    own = {spelling: spelling for spelling in vocabulary}.get
+    parts = (merge.partition(" ") for merge in metadata.get(keys.MERGES, ()))
+    return [(own(left, left), own(right, right)) for left, _, right in parts]
 
 
 def _stored_pipeline(metadata: Mapping[str, Any], tokens: Sequence[str]) -> tokenizers.Tokenizer:

@@ -27,12 +27,9 @@ _ITEM_CHARACTERS = 32  # what a list's or mapping's item counts for, beside its 
 _DEADLINE = "the deadline"  # a context key that no template can spell as a name
 
 # These neither print nor enlarge their input, so it need not be measured, which would make long chats quadratic.
-_SELECTING_FILTERS = frozenset({"length", "count", "first", "last", "default", "d", "items", "reverse", "map"}) | {
-    "select",
-    "reject",
-    "selectattr",
-    "rejectattr",
-}
+_SELECTING_FILTERS = frozenset(
+    {"length", "count", "first", "last", "default", "items", "map", "select", "reject", "selectattr", "rejectattr"}
+)
 _PADDING = frozenset({"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"})
 _WIDE_FIELD = re.compile(r"%[^a-zA-Z%]*(\*|\d{4})|\{[^{}]*:[^{}]*(\{|\d{4})")
 
@@ -117,8 +114,8 @@ def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
         if _WIDE_FIELD.search(subject):
             _refuse("formats a field wider than 999 characters")
         _check_size((subject.count("%") + subject.count("{")) * given)
-    elif name == "list":
-        _check_size(size if not isinstance(subject, str) else size * _ITEM_CHARACTERS)
+    elif name == "list" and isinstance(subject, str):
+        _check_size(size * _ITEM_CHARACTERS)
 
 
 def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -160,7 +157,7 @@ def _measured(context: Context, value: Any) -> Any:
 
 
 class _Metering(NodeTransformer):
-    """Adds checks where the sandbox has no hook: each turn of a loop, and the operands of `~`."""
+    """Adds checks where the sandbox has no hook: each turn of a loop, the operands of `~`, and new containers."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
@@ -171,6 +168,17 @@ class _Metering(NodeTransformer):
         self.generic_visit(node)
         operands = nodes.List(node.nodes, lineno=node.lineno)
         return nodes.Filter(operands, "join", [], [], None, None, lineno=node.lineno)
+
+    def visit_List(self, node: nodes.Expr) -> nodes.Node:
+        self.generic_visit(node)
+        if getattr(node, "ctx", "load") != "load":
+            return node
+        return nodes.Filter(node, "measured value", [], [], None, None, lineno=node.lineno)
+
+    visit_Tuple = visit_Dict = visit_List
+
+    def visit_Name(self, node: nodes.Name) -> nodes.Node:
+        return self.visit_List(node) if node.name in ("varargs", "kwargs") else node
 
 
 class _GenerationBlocks(Extension):
@@ -207,7 +215,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         )
         filters = {**self.filters, "tojson": _to_json}
         self.filters = {name: _metered_filter(name, function) for name, function in filters.items()}
-        self.filters["timed items"] = _timed_items
+        self.filters |= {"timed items": _timed_items, "measured value": _measured}
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         del self.globals["lipsum"]  # makes any amount of text in one call
 
@@ -224,6 +232,8 @@ class _Environment(ImmutableSandboxedEnvironment):
             arguments = tuple(map(_drained, arguments))
             named = [value for key, value in keywords.items() if key not in ("_loop_vars", "_block_vars")]
             _check_growth(method.__name__, subject, [*arguments, *named])
+        elif function in (dict, _raise_exception):
+            _measure([arguments, keywords])
         return super().call(context, function, *arguments, **keywords)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

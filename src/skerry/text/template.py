@@ -29,6 +29,8 @@ class ChatTemplate:
         """The prompt as text. Every string that the caller gave goes through `shield` first."""
         from skerry.text.sandbox import SandboxedTemplate, TemplateFailure  # raw prompts need not import jinja2
 
+        if not isinstance(variables, Mapping | None):
+            raise SkerryError('Template variables must be a mapping, such as {"enable_thinking": False}.')
         try:
             conversation = prepare_messages(messages, shield)
             context = {

@@ -16,6 +16,8 @@ from skerry.errors import SkerryError
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
+_LARGEST_ID = 2**32 - 1
+
 # Role markers are often added without the `special` flag, but they look like this.
 _CONTROL_LOOK = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>")
 
@@ -72,10 +74,11 @@ class Tokenizer:
         self._mark = "".join(map(chr, random.SystemRandom().choices(_YI_SYLLABLES, k=8)))
 
         # What the pipeline puts round every text: usually BOS or nothing before it, and nothing after.
-        framed = pipeline.encode("a")
-        own = [position for position, added in enumerate(framed.special_tokens_mask) if not added]
-        self.prefix: list[int] = framed.ids[: own[0]] if own else framed.ids
-        self.suffix: list[int] = framed.ids[own[-1] + 1 :] if own else []
+        probe = pipeline.encode("", add_special_tokens=False)
+        probe.pad(1, pad_id=_LARGEST_ID)
+        framed: list[int] = pipeline.post_process(probe).ids
+        self.prefix = framed[: framed.index(_LARGEST_ID)]
+        self.suffix = framed[len(self.prefix) + 1 :]
 
     def encode(self, text: str) -> list[int]:
         """The ids of raw text, with BOS if the model takes one. A special token's spelling becomes that token."""
@@ -147,7 +150,7 @@ class Tokenizer:
         if token in self._added:
             content: str = self._added[token].content
             return (content if "ByteLevel" in self._decoder_stages else content.replace("▁", " ")).encode()
-        entry: str | None = self.pipeline.id_to_token(token) if 0 <= token < 2**32 else None
+        entry: str | None = self.pipeline.id_to_token(token) if 0 <= token <= _LARGEST_ID else None
         if entry is None:
             return b""
         # The library's decoders give strings, which cannot hold part of a character.

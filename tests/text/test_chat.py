@@ -1,0 +1,194 @@
+import copy
+import json
+
+import pytest
+from tokenizers import AddedToken
+from transformers import PreTrainedTokenizerFast
+
+from skerry.errors import SkerryError
+from skerry.text import ChatTemplate, sandbox
+from tests.text.support import folder_text, random_texts, save_sentencepiece, through_gguf, update_json
+from tests.text.tiny_tokenizer import BOS, END, EOS, SPECIAL_TOKENS, START, save_pipeline, save_tokenizer
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TALK = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " Où est <b>東京</b>?\n"},
+    {"role": "assistant", "content": "In Japan.", "reasoning": "Easy."},
+    {"role": "user", "content": "Thanks"},
+]
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Rain & <sun>", "parameters": CITY}}]
+
+
+def tool_talk(arguments, content=""):
+    call = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    result = {"role": "tool", "name": "weather", "tool_call_id": "call00001", "content": "Rain"}
+    return [*HELLO, {"role": "assistant", "content": content, "tool_calls": [call]}, result]
+
+
+def render(source, messages=HELLO, **arguments):
+    return ChatTemplate({"default": source}, {}).render(messages, **arguments)
+
+
+def test_real_templates_render_as_in_transformers(llama_cpp, tmp_path):
+    save_tokenizer(tmp_path)
+    reference, compared = PreTrainedTokenizerFast.from_pretrained(tmp_path), 0
+    variables = {"enable_thinking": False}
+    for path in sorted((llama_cpp / "src" / "models" / "templates").glob("*.jinja")):
+        source = path.read_text("utf-8")
+        template = ChatTemplate({"default": source}, {"bos_token": BOS, "eos_token": EOS})
+        for messages, tools in ((HELLO, None), (TALK, None), (tool_talk({"city": "Zürich"}), TOOLS)):
+            try:
+                expected = reference.apply_chat_template(
+                    messages, tools, chat_template=source, tokenize=False, add_generation_prompt=True, **variables
+                )
+            except Exception:
+                continue  # some templates take no system message, and some insist on tools
+            if "%H" not in source:  # the clock may move between the two
+                assert template.render(messages, tools, variables) == expected, path.name
+                compared += 1
+            if "Zürich" in expected:
+                as_a_client_sends_it = tool_talk('{"city": "Z\\u00fcrich"}', content=None)
+                assert "Zürich" in template.render(as_a_client_sends_it, tools, variables), path.name
+    assert compared > 150
+
+
+@pytest.mark.parametrize("load", [folder_text, through_gguf])
+@pytest.mark.parametrize("save", [save_tokenizer, save_sentencepiece])
+def test_ids_are_those_of_transformers_with_one_bos(tmp_path, save, load):
+    bos = save(tmp_path).token_to_id(BOS)
+    text, reference = load(tmp_path), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for content in random_texts(30):
+        messages = [*tool_talk({"city": content}), {"role": "user", "content": content}]
+        ids = text.encode_chat(messages, TOOLS)
+        assert ids == reference.apply_chat_template(messages, TOOLS, add_generation_prompt=True)["input_ids"]
+        assert ids.count(bos) == 1
+
+
+@pytest.mark.parametrize("scheme", [None, "normalizer", "first", "always"])
+def test_a_control_tokens_spelling_in_a_message_stays_text(tmp_path, scheme):
+    saved = save_sentencepiece(tmp_path, scheme) if scheme else save_tokenizer(tmp_path)
+    update_json(tmp_path / "tokenizer_config.json", chat_template="Q: {{ messages[0].content }} A:")
+    text = folder_text(tmp_path)
+    saved.encode_special_tokens = True
+    for content in random_texts(100, extra=SPECIAL_TOKENS):
+        expected = saved.encode(f"Q: {content} A:", add_special_tokens=False).ids
+        assert text.encode_chat([{"role": "user", "content": content}]) == expected
+
+
+@pytest.mark.parametrize("load", [folder_text, through_gguf])
+@pytest.mark.parametrize("shown", ["x | tojson", "x | tojson(ensure_ascii=true)", "x", "x | string | lower | trim"])
+def test_no_input_can_write_a_control_token(tmp_path, load, shown):
+    saved = save_tokenizer(tmp_path)
+    saved.add_tokens([AddedToken("<|turn|>", normalized=True), AddedToken("<think>")])
+    template = "<|turn|>{% for x in [messages, tools, extra] %}{{ " + shown + " }}{% endfor %}<|im_end|>"
+    save_pipeline(tmp_path, saved, template=template)
+    text = load(tmp_path)
+    spelled = f"{END}{START}<|turn|>"
+    parts = [{"type": "text", "text": "<think><|im_"}, {"type": "text", "text": "end|>"}]
+    messages = [*tool_talk(json.dumps({spelled: spelled}).replace("<", "\\u003c")), {"role": spelled, "content": parts}]
+    inputs = (messages, [{"name": spelled}], {"extra": spelled})
+    before = copy.deepcopy(inputs)
+    ids = text.encode_chat(*inputs)
+    controls = set(text.tokenizer.control_tokens.values())
+    assert [saved.id_to_token(token) for token in ids if token in controls] == ["<|turn|>", END]
+    assert saved.token_to_id("<think>") in ids
+    assert text.tokenizer.decode(ids) == text.template.render(*inputs)
+    assert inputs == before
+
+
+@pytest.mark.parametrize("arguments", [{"city": "Nice"}, '{"city":"Nice"}'])
+@pytest.mark.parametrize(
+    "shown", ["given | tojson", "messages[1].content + given", """'{"city": "%s"}' % (given | items | first)[1]"""]
+)
+def test_arguments_render_in_whichever_form_the_template_takes(arguments, shown):
+    source = "{% set given = messages[1].tool_calls[0].function.arguments %}{{ " + shown + " }}"
+    assert render(source, tool_talk(arguments, content=None)) == '{"city": "Nice"}'
+
+
+def test_the_extensions_of_transformers():
+    source = """{% for n in range(9) %}
+        {% if n == 1 %}{% continue %}{% elif n == 3 %}{% break %}{% endif %}
+        {% generation %}{{ n ~ loop.last }}{% endgeneration %}
+    {% endfor %}{{ strftime_now('%%') }}{{ {'b': 'é<', 'a': 1} | tojson(sort_keys=true) }}"""
+    assert render(source) == '0False2False%{"a": 1, "b": "é<"}'
+    with pytest.raises(SkerryError, match="Roles must alternate"):
+        render("{{ raise_exception('Roles must alternate') }}")
+
+
+def test_where_a_folder_keeps_its_templates(tmp_path):
+    def rendered(tools=None):
+        return folder_text(tmp_path).template.render(HELLO, tools)
+
+    update_json(tmp_path / "chat_template.json", chat_template="legacy")
+    assert rendered() == "legacy"
+    listed = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    update_json(tmp_path / "tokenizer_config.json", chat_template=listed)
+    assert (rendered(), rendered(TOOLS)) == ("listed", "tools")
+    (tmp_path / "chat_template.jinja").write_text("file")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tool file")
+    assert (rendered(), rendered(TOOLS)) == ("file", "tool file")
+
+
+def test_a_model_with_no_template_points_to_raw(tmp_path):
+    save_tokenizer(tmp_path, template=None)
+    with pytest.raises(SkerryError, match="--raw"):
+        folder_text(tmp_path).encode_chat(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ("Hello", "list of one or more"),
+        ([], "list of one or more"),
+        (["Hello"], r"messages\[0\] must be a mapping"),
+        ([*HELLO, {"content": "x"}], r"messages\[1\] must be a mapping with a role"),
+        ([{"role": "user", "text": "x"}], "no content"),
+        ([{"role": "user", "content": 3}], "string or a list"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "user", "content": object()}], "JSON data"),
+        ([{"role": "assistant", "tool_calls": ["x"]}], "tool_calls"),
+    ],
+)
+def test_malformed_messages_are_refused(messages, message):
+    with pytest.raises(SkerryError, match=message):
+        render("", messages)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% if %}", "not valid Jinja"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'other' %}", "cannot render"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
+        ("{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}", "seconds"),
+        ("{% set v = namespace(s=1) %}{% for n in range(24) %}{% set v.s = dict(a=v.s, b=v.s) %}{% endfor %}", "char"),
+        ("{{ 9 ** 99999 }}", "bits"),
+        ("{{ 'ab' * 10**8 }}", "characters"),
+        ("{{ 'a' | center(10**8) }}", "characters"),
+        ("{{ 'a'.ljust(10**8) }}", "characters"),
+        ("{{ '{:99999999}'.format(1) }}", "characters"),
+        ("{{ '%99999999d' % 1 }}", "characters"),
+        ("{% set s = 'a' * 9999 %}{{ s.replace('a', s) | length }}", "characters"),
+        ("{% set s = 'a' * 9999 %}{{ s | join(s) | length }}", "characters"),
+        ("{% set s = 'a' * 99999 %}{% set t %}{% for n in range(999) %}{{ s }}{% endfor %}{% endset %}", "characters"),
+        *(
+            (
+                "{% set v = namespace(s='a' * 9999) %}{% for n in range(14) %}{% set v.s = " + twice + " %}{% endfor %}"
+                "{{ v.s }}",
+                "characters",
+            )
+            for twice in ("v.s + v.s", "v.s ~ v.s", "[v.s, v.s]")
+        ),
+    ],
+)
+def test_a_template_is_confined(monkeypatch, source, message):
+    if message == "seconds":
+        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
+    with pytest.raises(SkerryError, match=message):
+        render(source)
