@@ -1,0 +1,48 @@
+"""Finding the GPU, and saying what is wrong when it is absent or full."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import triton
+
+from skerry.errors import SkerryError
+
+
+def open_device(name: str) -> torch.device:
+    """The CUDA device of that name. In Triton's interpreter, which is for tests, the CPU stands in for any."""
+    if triton.knobs.runtime.interpret:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "PyTorch finds no NVIDIA GPU" if torch.version.cuda else "this PyTorch was built without CUDA"
+        raise SkerryError(f"The device {name} is not available: {cause}. Use --device cpu.")
+    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in ("cuda", *names):
+        raise SkerryError(f"The device {name} is not available. This machine has {', '.join(names)} and cpu.")
+    device = torch.device(names[torch.cuda.current_device()] if name == "cuda" else name)
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise SkerryError(
+            f"The {torch.cuda.get_device_name(device)} is too old: the GPU kernels need compute capability 8.0 "
+            "(RTX 30 series, A100) or later. Use --device cpu."
+        )
+    return device
+
+
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def free_bytes(device: torch.device) -> int:
+    """Counts what torch holds and is not using."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+@contextmanager
+def working_on(device: torch.device, task: str, remedy: str) -> Iterator[None]:
+    """Send kernels to `device`, and explain it if its memory runs out."""
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+    except torch.OutOfMemoryError:
+        raise SkerryError(f"The GPU {device} ran out of memory while {task}. {remedy}") from None

@@ -1,0 +1,127 @@
+"""Steps computed on a GPU. Those that recur are recorded as CUDA graphs, and replayed with no Python between kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import triton
+
+from skerry.backends.torch.executor import TorchExecutor
+from skerry.backends.triton.device import free_bytes, open_device, working_on
+from skerry.backends.triton.ops import TritonOps
+from skerry.backends.triton.resident import Resident
+from skerry.backends.triton.step import Shape, Step
+from skerry.cache.layout import pages_for
+from skerry.errors import SkerryError
+from skerry.executor import Chunk, Limits, check_step
+from skerry.layers.decoder import Decoder, find
+from skerry.weights import Weight
+
+_FIRST_PAGES = 64
+_SMALLER_MODEL = "Close other programs that use it, choose a smaller quantization, or use --device cpu."
+_SMALLER_CACHE = "Close other programs that use it, or set a smaller --context."
+
+
+@dataclass(frozen=True)
+class Recording:
+    graph: torch.cuda.CUDAGraph
+    step: Step
+    state: torch.Tensor | None
+    result: torch.Tensor
+
+
+class TritonExecutor(TorchExecutor):
+    """`limits.pages` is lowered to what the GPU has room for, though never below one whole context."""
+
+    def __init__(self, decoder: Decoder, limits: Limits, blocks: range | None = None, device: str = "cuda") -> None:
+        self.device = open_device(device)
+        super().__init__(decoder, limits, blocks, self.device)
+        layers = (
+            decoder.embed if self.blocks.start == 0 else None,
+            decoder.blocks[self.blocks.start : self.blocks.stop],
+            decoder.head if self.blocks.stop == len(decoder.blocks) else None,
+        )
+        self._recordings: dict[tuple[Shape, tuple[int, ...] | None], Recording] = {}
+        self._can_record = self.device.type == "cuda"
+        needed = sum(weight.nbytes for weight in find(layers, Weight))
+        with working_on(self.device, f"loading {needed / 2**30:.1f} GiB of weights", _SMALLER_MODEL):
+            if self.device.type == "cuda" and needed > (free := free_bytes(self.device)):
+                raise SkerryError(
+                    f"The weights take {needed / 2**30:.1f} GiB, and the GPU {self.device} has "
+                    f"{free / 2**30:.1f} GiB free. {_SMALLER_MODEL}"
+                )
+            self.resident = Resident(layers, self.device)
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+                room = int(0.75 * free_bytes(self.device)) // max(1, self.resident.page_bytes)
+                self.limits = replace(limits, pages=min(limits.pages, max(room, pages_for(limits.context))))
+
+    def step_ops(self, chunks: Sequence[Chunk]) -> TritonOps:
+        self._make_room(chunks)
+        step = Step(Shape.of(chunks), self.limits.context, self.device)
+        step.fill(chunks)
+        self._latest_ops = TritonOps(self.weights, chunks, self.resident, step)
+        return self._latest_ops
+
+    def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
+        check_step(chunks, self.limits, self.decoder.vocabulary)
+        shape = Shape.of(chunks)
+        decoding = shape.tokens == shape.chunks == shape.outputs
+        long_prompt = shape.longest == self.limits.step_tokens and shape.outputs <= 1
+        with working_on(self.device, f"computing {shape.tokens} tokens", _SMALLER_CACHE):
+            if not (self._can_record and (decoding or long_prompt)):
+                return super().run(chunks, state)
+            # Copies of the last sequence fill a batch up to its bucket. They write what it writes, where it does.
+            copies = min(_bucket(len(chunks)), self.limits.step_tokens) - len(chunks)
+            if state is not None:
+                state = np.concatenate([state, *[state[-1:]] * copies])
+            result = self._replay([*chunks, *[chunks[-1]] * copies], state)
+            return result[: len(result) - copies]
+
+    def close(self) -> None:
+        super().close()
+        self._recordings.clear()
+        self.resident.clear()
+        torch.cuda.empty_cache()
+
+    def _replay(self, chunks: Sequence[Chunk], state: np.ndarray | None) -> np.ndarray:
+        self._make_room(chunks)
+        key = Shape.of(chunks), None if state is None else state.shape
+        if key not in self._recordings:
+            result = super().run(chunks, state)  # this also compiles the kernels, which a recording cannot do
+            self._can_record = not self._latest_ops.used_host
+            if self._can_record:
+                self._recordings[key] = self._record(chunks, state)
+            return result
+        recording = self._recordings[key]
+        recording.step.fill(chunks)
+        if state is not None and recording.state is not None:
+            recording.state.copy_(torch.from_numpy(state))
+        recording.graph.replay()
+        return torch.empty(recording.result.shape, dtype=torch.float32, pin_memory=True).copy_(recording.result).numpy()
+
+    def _record(self, chunks: Sequence[Chunk], state: np.ndarray | None) -> Recording:
+        ops, graph = self.step_ops(chunks), torch.cuda.CUDAGraph()
+        x = None if state is None else torch.empty(state.shape, dtype=torch.float32, device=self.device)
+        # Only one step runs at a time, so all recordings share their working memory.
+        pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            return Recording(graph, ops.step, x, self.decoder.forward(ops, self.blocks, x))
+
+    def _make_room(self, chunks: Sequence[Chunk]) -> None:
+        """Grow the cache to hold the step's pages: to twice its size, or by less where the GPU is nearly full."""
+        needed = 1 + max(max(chunk.pages[: pages_for(chunk.start + len(chunk.tokens))]) for chunk in chunks)
+        if needed > self.resident.pages:
+            self._recordings.clear()  # they hold the old cache's addresses
+            pages = min(self.limits.pages, max(_FIRST_PAGES, 2 * self.resident.pages))
+            if self.device.type == "cuda":
+                room = free_bytes(self.device) // 2 // max(1, self.resident.page_bytes)
+                pages = min(pages, self.resident.pages + room)
+            self.resident.resize_cache(max(needed, pages))
+
+
+def _bucket(sequences: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    power: int = triton.next_power_of_2(sequences)
+    return 3 * power // 4 if sequences <= 3 * power // 4 else power

@@ -1,0 +1,1 @@
+"""Triton kernels, each beside the function that launches it. Activations are contiguous float32 [tokens, width]."""

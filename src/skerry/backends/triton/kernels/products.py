@@ -1,0 +1,149 @@
+"""Products of packed matrices and activations, for dense layers and for experts.
+
+A *slot* is one row of the result: a token, or one of a token's experts. Few slots are multiplied one at a time in
+float32. Many go through the tensor cores in float16, with each token scaled so that it cannot overflow.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from skerry.backends.triton.kernels.decoding import UNIT, decode, decode_tile, shortfall
+from skerry.backends.triton.kernels.routing import Assignment
+from skerry.backends.triton.kernels.rows import to_halves
+from skerry.backends.triton.packing import Packed
+
+
+class Projection(NamedTuple):
+    """A `Linear` on the device."""
+
+    packed: Packed
+    bias: torch.Tensor | None
+    scale: float
+
+
+class Tile(NamedTuple):
+    """One program's share of a product."""
+
+    slots: int
+    rows: int
+    units: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _times_vector(packed, row, x, UNITS: tl.constexpr):
+    L: tl.constexpr = packed.layout.value
+    total = tl.full((row.shape[0], UNITS, 4), 0, tl.float32)
+    for first in range(0, L.units, UNITS):
+        unit = first + tl.arange(0, UNITS)[None, :, None]
+        quads = decode(packed, row[:, None, None], unit % L.units if L.units % UNITS else unit)
+        for quad in tl.static_range(8):
+            column = unit * UNIT + 4 * quad + tl.arange(0, 4)[None, None, :]
+            if L.columns < (L.units + UNITS - 1) // UNITS * UNITS * UNIT:
+                total += quads[quad] * tl.load(x + column, column < L.columns, 0.0)
+            else:
+                total += quads[quad] * tl.load(x + column)
+    return tl.sum(tl.sum(total, 2), 1)[:, None] * shortfall(L)
+
+
+@triton.jit
+def _times_matrix(packed, row, x, UNITS: tl.constexpr):
+    L: tl.constexpr = packed.layout.value
+    total = tl.full((row.shape[0], x.shape[0]), 0, tl.float32)
+    for first in range(0, L.units, UNITS):
+        unit = first + tl.arange(0, UNITS)[None, :, None]
+        weights = decode_tile(packed, row[:, None, None], unit % L.units if L.units % UNITS else unit)
+        column = first * UNIT + tl.arange(0, UNITS * UNIT)[:, None]
+        total = tl.dot(weights.to(tl.float16), tl.load(x[None, :] + column, column < L.columns, 0.0), total)
+    return total
+
+
+@triton.jit
+def _project(projection, expert, row, x, x_scales, token, UNITS: tl.constexpr):
+    """[rows, slots]. Rows and units past the matrix's edge wrap round, which spares the weights' loads a mask."""
+    L: tl.constexpr = projection.packed.layout.value
+    stacked = expert * L.padded_rows + row % L.padded_rows
+    if x_scales is None:
+        y = _times_vector(projection.packed, stacked, x + token * L.columns, UNITS)
+    else:
+        y = _times_matrix(projection.packed, stacked, x + token.to(tl.int64) * L.columns, UNITS)
+        y *= tl.load(x_scales + token)[None, :]
+    if projection.bias is not None:
+        y += tl.load(projection.bias + expert * L.rows + row, row < L.rows)[:, None]
+    return y * projection.scale
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _products(
+    projections, outs, x, x_scales, slots, choices, members, counts,
+    GATED: tl.constexpr, SLOTS_PER_TOKEN: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
+):  # fmt: skip
+    """Programs are [the row tiles of every projection, slot tiles, experts if slots are grouped by expert]."""
+    tile, expert, count = tl.program_id(0), tl.program_id(2), slots
+    if counts is not None:
+        count = tl.load(counts + expert)
+    for part in tl.static_range(len(outs)):
+        if (tile >= 0) & (tile * ROWS < projections[part].packed.layout.value.rows):
+            row = tl.multiple_of(tile * ROWS, ROWS) + tl.arange(0, ROWS)
+            for first in range(tl.program_id(1) * SLOTS, count, tl.num_programs(1) * SLOTS):
+                place = first + tl.arange(0, SLOTS)
+                if members is not None:
+                    slot = tl.load(members + expert * slots + place, place < count, 0)
+                else:
+                    slot = tl.where(place < count, place, 0)
+                token = (first if SLOTS == 1 else slot) // SLOTS_PER_TOKEN
+                chosen = expert if choices is None else tl.load(choices + first)
+                y = _project(projections[part], chosen, row, x, x_scales, token, UNITS)
+                if GATED:
+                    y *= tl.sigmoid(y) * _project(projections[1], chosen, row, x, x_scales, token, UNITS)
+                rows = projections[part].packed.layout.value.rows
+                out = outs[part] + slot.to(tl.int64)[None, :] * rows + row[:, None]
+                tl.store(out, y, (row < rows)[:, None] & (place < count)[None, :])
+        tile -= (projections[part].packed.layout.value.rows + ROWS - 1) // ROWS
+
+
+def choose_tile(rows: int, units: int, slots: int, experts: int, grouped: bool, processors: int) -> Tile:
+    """The largest tile that still gives every processor work."""
+    if not grouped and (experts > 1 or slots <= 4):
+        height = next((height for height in (32, 16) if rows * slots >= 2 * processors * height), 8)
+        warps = 2 if units <= 24 else 4 if rows * slots >= 4 * processors * height else 8
+        return Tile(1, height, 4 * warps, warps, 1)
+    share = slots / experts
+    width = 16 if share <= 16 else 64 if share <= 64 else 128
+    if rows * experts * triton.cdiv(int(share) + 1, width) >= 128 * processors:
+        return Tile(width, 128, 2, 8 if width == 128 else 4, 3)
+    return Tile(min(width, 64), 64, 4, 4, 3)
+
+
+def multiply(
+    x: torch.Tensor,
+    projections: Sequence[Projection],
+    processors: int,
+    assignment: Assignment | None = None,
+    gated: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """One launch for each projection of `x`, or if `gated` for silu(the first) * the second.
+
+    With an assignment there is a result row for each slot, and `x` has a row for each token or for each slot.
+    """
+    layouts = [projection.packed.layout.value for projection in projections[: 1 if gated else None]]
+    experts, choices, members, counts = assignment or (1, None, None, None)
+    slots, grouped = len(x) if choices is None else choices.numel(), members is not None
+    outs = tuple(x.new_empty(slots, layout.rows) for layout in layouts)
+    if not slots:
+        return outs
+    tile = choose_tile(sum(layout.rows for layout in layouts), layouts[0].units, slots, experts, grouped, processors)
+    x, x_scales = (x, None) if tile.slots == 1 else to_halves(x)
+    # A busy expert's programs loop, since the host does not know which experts are busy.
+    slot_tiles = triton.cdiv(min(slots, 2 * slots // experts + 1) if grouped else slots, tile.slots)
+    grid = sum(triton.cdiv(layout.rows, tile.rows) for layout in layouts), slot_tiles, experts if grouped else 1
+    _products[grid](
+        tuple(projections), outs, x, x_scales, slots, None if grouped else choices, members, counts,
+        gated, slots // len(x), tile.slots, tile.rows, tile.units, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return outs

@@ -1,0 +1,35 @@
+"""These tests run on a GPU where there is one, and otherwise, on fewer and smaller cases, in Triton's interpreter."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+if find_spec("triton") and find_spec("torch"):
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is imported
+else:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture
+def weights(tmp_path):
+    from tests.gpu.random_models import RandomWeights
+
+    return RandomWeights(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def interpreter_loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter calls int() on an array of one element for a loop bound, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
