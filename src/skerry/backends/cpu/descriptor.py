@@ -25,7 +25,7 @@ class RowSet:
 
     def __init__(self, capacity: int, most_groups: int) -> None:
         self.capacity, self.count = capacity, counter()
-        self.groups, self.group_count = np.zeros((most_groups, len(Group.names)), np.int64), counter()
+        self.groups, self.group_count = np.zeros((most_groups + 1, len(Group.names)), np.int64), counter()
         self.in_order = np.arange(capacity, dtype=np.int32)
 
     @classmethod

@@ -47,26 +47,38 @@ class Part(Record):
 class Matmul(Record):
     parts = address()
     panels = integer()  # items for each group
-    groups = address()
+    groups = address()  # with one to spare, of any expert, for the last item to prefetch
     input_rows = address(i32)  # for each output row
+
+
+class _Item:
+    """Items run through a group's parts, and through each part's panels."""
+
+    def __init__(self, k: Kernel, stage: Matmul, item: Value) -> None:
+        self.group = Group(stage.groups)[item // stage.panels]
+        index, panel = k.variable(i64), Variable(item % stage.panels)
+        with k.repeat():
+            panels = Part(stage.parts)[index.value].panels
+            k.leave_if(panel.value < panels)
+            panel.value -= panels
+            index.value += 1
+        self.part, self.panel = Part(stage.parts)[index.value], panel.value
+
+    def weights(self, part: Part) -> Value:
+        return part.matrices[self.group.expert] + self.panel * part.panel_bytes
 
 
 def matmul(k: Kernel, gated: bool) -> None:
     """One item is one panel for one group. If gated, the output is silu(part 0) * part 1; else each has its own."""
-    stage, item = Matmul(k.pointer()), k.integer()
-    group, panel = Group(stage.groups)[item // stage.panels], Variable(item % stage.panels)
-    index = k.variable(i64)
-    with k.repeat():
-        panels = Part(stage.parts)[index.value].panels
-        k.leave_if(panel.value < panels)
-        panel.value -= panels
-        index.value += 1
-    parts = [Part(stage.parts)[index.value + offset] for offset in range(1 + gated)]
-    totals = [_multiply(k, stage, part, group, panel.value) for part in parts]
+    stage, index = Matmul(k.pointer()), k.integer()
+    item, following = _Item(k, stage, index), _Item(k, stage, index + 1)
+    parts = [item.part[offset] for offset in range(1 + gated)]
+    upcoming = [*(item.weights(part) for part in parts[1:]), following.weights(following.part)]
+    totals = [_multiply(k, stage, item, *pair) for pair in zip(parts, upcoming, strict=True)]
     rows, lanes = panel_rows(k.isa), k.isa.lanes
-    scales, stride = [part.scale for part in parts], parts[0].output_stride
-    output = parts[0].output + group.first * stride + panel.value * (4 * rows)
-    with k.loop(group.count) as token:
+    scales, stride = [part.scale for part in parts], item.part.output_stride
+    output = item.part.output + item.group.first * stride + item.panel * (4 * rows)
+    with k.loop(item.group.count) as token:
         for row in range(0, rows, lanes):
             values = [
                 (total + token * rows + row).load(lanes) * scale for total, scale in zip(totals, scales, strict=True)
@@ -75,15 +87,15 @@ def matmul(k: Kernel, gated: bool) -> None:
             ((output + token * stride).cast(f32) + row).store(result)
 
 
-def _multiply(k: Kernel, stage: Matmul, part: Part, group: Group, panel: Value) -> Pointer:
-    rows = panel_rows(k.isa)
+def _multiply(k: Kernel, stage: Matmul, item: _Item, part: Part, upcoming: Value) -> Pointer:
+    rows, group = panel_rows(k.isa), item.group
     inputs, totals = k.scratch(i64, MAX_TOKENS), k.scratch(f32, MAX_TOKENS * rows)
     count, input_rows, first, stride = group.count, stage.input_rows + group.first, part.input, part.input_stride
     with k.loop(count) as token:
         inputs[token] = (first + input_rows[token].to(i64) * stride).address
-    k.call(part.product, part.matrices[group.expert] + panel * part.panel_bytes, part.tiles, inputs, count, totals)
+    k.call(part.product, item.weights(part), part.tiles, inputs, count, totals, upcoming)
     with k.when(part.bias.address.differs(0)):
-        bias = (part.bias + (group.expert * part.panels + panel) * rows).load(rows)
+        bias = (part.bias + (group.expert * part.panels + item.panel) * rows).load(rows)
         with k.loop(count) as token:
             (totals + token * rows).store((totals + token * rows).load(rows) + bias)
     return totals

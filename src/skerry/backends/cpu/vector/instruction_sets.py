@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 
 from skerry.backends.cpu.vector.kernel import Kernel
@@ -155,9 +156,16 @@ def host_architecture() -> str:
     return "aarch64" if name == "arm64" else name
 
 
+def _host_features() -> set[str]:
+    if host_architecture() == "x86_64":
+        return {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    extensions = np.show_config("dicts")["SIMD Extensions"]  # LLVM does not look for Arm's dot products
+    return {"neon", "dotprod"} if "ASIMDDP" in (*extensions["baseline"], *extensions.get("found", ())) else set()
+
+
 def runnable() -> list[InstructionSet]:
     """The instruction sets that this processor has, slowest first."""
-    present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    present = _host_features()
     return [isa for isa in _TABLE if isa.architecture in (None, host_architecture()) and isa.features <= present]
 
 

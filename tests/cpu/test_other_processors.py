@@ -1,0 +1,38 @@
+"""Instruction sets that this processor lacks must at least compile. `.ci/emulate` runs them."""
+
+import pytest
+
+from skerry.backends.cpu.kernels.activations import encoding_for
+from skerry.backends.cpu.kernels.attention import attend
+from skerry.backends.cpu.kernels.embedding import embed
+from skerry.backends.cpu.kernels.matmul import matmul
+from skerry.backends.cpu.kernels.product import product
+from skerry.backends.cpu.kernels.repack import repack
+from skerry.backends.cpu.kernels.rotation import RotationShape, rotate_and_cache
+from skerry.backends.cpu.kernels.routing import route, sort_by_expert
+from skerry.backends.cpu.kernels.rows import RowSteps, rows
+from skerry.backends.cpu.kernels.scheduling import follow, lead
+from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
+from skerry.formats import FORMATS
+
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+
+
+@pytest.mark.parametrize(
+    "foreign", [isa for isa in INSTRUCTION_SETS.values() if isa not in runnable()], ids=lambda isa: isa.name
+)
+def test_every_kernel_compiles(foreign):
+    encodings = tuple(dict.fromkeys(encoding_for(format, foreign) for format in FORMATS.values()))
+    for generate, *parameters in [
+        *((generate, format) for format in FORMATS.values() for generate in (product, repack, embed)),
+        (matmul, True),
+        (rows, RowSteps(768, 3, True, True, encodings)),
+        (route, 60, 4),
+        (sort_by_expert, 60, 4),
+        (rotate_and_cache, RotationShape(3, 80, 19, True, True, True)),
+        (attend, 3, 80, 16),
+        (lead,),
+        (follow,),
+    ]:
+        code = object_code(foreign, generate, *parameters)
+        assert not code.startswith(b"\x7fELF") or code[18] == ELF_MACHINES[foreign.architecture]

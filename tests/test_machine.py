@@ -1,0 +1,59 @@
+import sys
+
+import pytest
+
+from skerry import machine
+from skerry.errors import SkerryError
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    """A machine of 8 cores with two hardware threads each, and the given files."""
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)))
+
+    def write(files):
+        siblings = {
+            f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)
+        }
+        for name, text in (siblings | files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+        return tmp_path
+
+    return write
+
+
+def test_threads_default_to_physical_cores(system):
+    assert machine.default_threads(system({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"})) == 8
+
+
+def test_the_tightest_group_binds_in_version_2(system):
+    root = system(
+        {
+            "proc/self/cgroup": "0::/pod/container",
+            "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+            "sys/fs/cgroup/pod/container/cpu.max": "600000 100000",
+            "sys/fs/cgroup/pod/memory.max": "max",
+            "sys/fs/cgroup/pod/container/memory.max": "1000000",
+        }
+    )
+    assert (machine.default_threads(root), machine.memory_limit(root)) == (3, 1000000)
+
+
+def test_version_1_inside_a_container_that_sees_only_its_own_group(system):
+    root = system(
+        {
+            "proc/self/cgroup": "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/docker/abc",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "2000000",
+        }
+    )
+    assert (machine.default_threads(root), machine.memory_limit(root)) == (1, 2000000)
+
+
+def test_an_impossible_reservation_is_a_clear_error():
+    with pytest.raises(SkerryError, match="Cannot reserve"):
+        machine.reserve(1 << 60)
