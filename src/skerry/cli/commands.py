@@ -56,7 +56,7 @@ def run(
     system: Annotated[str | None, Option(help="The system message.")] = None,
     max_tokens: Annotated[int | None, Option(help="Longest answer. [default: until the context is full]")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
     temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
     top_p: Annotated[float | None, Option(help="Keep the likeliest tokens that make up this probability.")] = None,
     top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")] = None,
@@ -150,7 +150,7 @@ def evaluate(
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
-    """Measure perplexity and, against a reference, KL divergence and top-1 agreement."""
+    """Measure perplexity, and divergence from a reference model."""
     from contextlib import nullcontext
     from functools import partial
 

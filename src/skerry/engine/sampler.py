@@ -50,6 +50,7 @@ class Sampler:
         self._vocabulary = vocabulary
         self._history = array("i")
         self._penalizes = sampling.repetition_penalty != 1
+        self._takes_largest = sampling.temperature == 0 and not self._penalizes
         self._scratch = np.empty(math.ceil(vocabulary / WIDTH + 1) * WIDTH, np.float32)
         self._settings = Settings.pack(
             vocabulary=vocabulary,
@@ -66,6 +67,11 @@ class Sampler:
 
     def choose(self, logits: np.ndarray, tokens: list[int]) -> int:
         """The token to follow `tokens`, which are valid ids and only grow between calls. `logits` is left as it is."""
+        if self._takes_largest:  # on cold caches, several times quicker than the kernel and its copy
+            token = int(logits.argmax())  # the first NaN, if there is one
+            if not math.isfinite(logits[token]):
+                raise not_a_number(len(tokens) - 1)
+            return token
         row = np.ascontiguousarray(logits, np.float32)
         if row.shape != (self._vocabulary,):
             raise ValueError(f"expected {self._vocabulary} logits, not {row.shape}")
