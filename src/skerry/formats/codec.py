@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from skerry.formats.description import BlockFormat, Field, FloatFormat, Format
@@ -85,7 +84,11 @@ def dequantize_with(arrays: ModuleType, format: Format, data: Any) -> Any:
         return arrays.asarray(values, dtype=arrays.float32, device=data.device, copy=True)
 
     if isinstance(format, FloatFormat):
-        return floats(data.view(format.dtype if arrays is np else getattr(arrays, format.dtype)))
+        if format.dtype == "bfloat16":  # the top half of a float32; ml_dtypes would add 0.4 s to every launch
+            return (arrays.asarray(data.view(arrays.int16), dtype=arrays.int32, device=data.device) << 16).view(
+                arrays.float32
+            )
+        return floats(data.view(getattr(arrays, format.dtype)))
     blocks = unpack(format, data, arrays)
     step = floats(blocks.d)
     if format.scales:

@@ -79,7 +79,7 @@ class FloatFormat:
 
     name: str
     block_bytes: int
-    dtype: str  # as NumPy (with ml_dtypes) and torch name it
+    dtype: str  # as torch names it
 
     @property
     def block(self) -> int:
