@@ -26,7 +26,7 @@ from skerry.formats import BlockFormat
 
 _CHAINS = 2  # independent running sums, to hide the latency of an add
 _UNROLL = 8
-_BASE_IMPORTANCE = 6.0  # a value adds its square to this, in units of its sub-block's mean square
+_BASE_IMPORTANCE = 10.0  # a value adds (itself / its sub-block's root mean square)⁴, so only outliers stand out
 
 
 class Grid(NamedTuple):
@@ -120,7 +120,8 @@ class SubBlock:
             smallest, largest, squares = minimum(smallest, x), maximum(largest, x), fma(x, x, squares)
         per_mean_square = divide(float(len(values)), squares)
         for i, x in enumerate(values):
-            self._importance[i] = fma(x * x, per_mean_square, _BASE_IMPORTANCE)
+            square = x * x * per_mean_square
+            self._importance[i] = fma(square, square, _BASE_IMPORTANCE)
         return smallest, largest
 
     def _least_squares(self, grid: Grid, total: Value, moment: Value) -> tuple[Value, Value, Value, Value]:
