@@ -8,17 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from skerry.errors import SkerryError
 
 _HUGE_PAGE = 2 << 20
 _LINUX_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
-
-
-def cache_folder() -> Path:
-    """Where quantized models and compiled kernels are kept. Everything in it is disposable."""
-    return Path(os.environ.get("SKERRY_CACHE") or platformdirs.user_cache_dir("skerry")).expanduser()
 
 
 def _words(path: Path) -> list[str]:

@@ -175,3 +175,8 @@ def test_a_closed_model_says_so(tiny):
     for call in (lambda: next(stream), lambda: model.stream([1]), lambda: model.logits([1]), lambda: model.encode("a")):
         with pytest.raises(SkerryError, match="closed"):
             call()
+
+
+def test_an_empty_stop_string_is_refused(model):
+    with pytest.raises(skerry.SkerryError, match="not empty"):
+        model.generate([1], stop=["end", ""])

@@ -153,7 +153,7 @@ def test_leftovers_of_a_killed_run_are_cleared(tmp_path):
 
 def test_running_out_of_room_midway(tmp_path):
     errors = write_in_child(tmp_path, before="resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))")
-    assert "SkerryError: Cannot write m [1].gguf: File too large" in errors
+    assert "DestinationError: Cannot write m [1].gguf: File too large" in errors
     assert not names(tmp_path)
 
 
@@ -161,4 +161,4 @@ def test_unwritable_folder(tmp_path):
     tmp_path.chmod(0o555)
     errors = write_in_child(tmp_path, before="if os.getuid() == 0: os.setuid(65534)")  # modes do not bind root
     tmp_path.chmod(0o755)
-    assert "SkerryError: Cannot write m [1].gguf: Permission denied" in errors
+    assert "DestinationError: Cannot write m [1].gguf: Permission denied" in errors

@@ -49,9 +49,9 @@ class Recorded:
         chunks = chunks or [Chunk([0] * len(arrays[0]), 0, range(16), 0)]
         self._step.describe(chunks)
         for tensor, array in zip(self._inputs, arrays, strict=True):
-            tensor.buffer.floats(tensor.width)[:] = array
+            tensor.buffer.array(tensor.width)[:] = array
         self._program.run(self._team, sum(len(chunk.tokens) for chunk in chunks))
-        return self._buffer.floats(self._result.width).copy()
+        return self._buffer.array(self._result.width).copy()
 
 
 def assert_close(actual, expected, tolerance=1e-5):

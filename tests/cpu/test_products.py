@@ -67,6 +67,15 @@ def test_extreme_codes_do_not_saturate(isa, format, store):
         np.testing.assert_allclose(run(x[:count]), x[:count] @ decoded(format, stored).T, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(49155, 32), (33, 896), (33, 1408), (33, 1856), (33, 2688)])
+def test_awkward_shapes_of_published_models(isa, rows, columns, store, rng):
+    format = FORMATS["Q5_0"]
+    stored, x = random_stored(format, rows, columns, rng), rng.standard_normal((9, columns))
+    run = product(isa, store.stored(format, stored))
+    for count in (1, 9):
+        assert_close(run(x[:count]), rounded(format, x[:count]) @ decoded(format, stored).T)
+
+
 @pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_bad_activation_spoils_its_own_token_and_no_other(isa, name, poison, store, rng):

@@ -21,7 +21,8 @@ def apply(isa, function, x, source, target, dtype):
 def test_every_half_converts_as_numpy_does(isa):
     halves = np.arange(1 << 16, dtype=np.uint16)
     floats = apply(isa, "from_half", halves, u16, f32, np.float32)
-    np.testing.assert_array_equal(floats, halves.view(np.float16).astype(np.float32))
+    with np.errstate(invalid="ignore"):  # Arm flags signalling NaNs
+        np.testing.assert_array_equal(floats, halves.view(np.float16).astype(np.float32))
 
 
 def test_floats_round_to_the_nearest_finite_half(isa):

@@ -157,8 +157,8 @@ def test_nan_fails_only_its_own_request():
     poisoned, scoring, sound = submit(engine, [POISON], 5), Scoring([1, 2, POISON]), submit(engine, [1], 5)
     engine.submit(scoring)
     assert read(engine, sound, 5) == alone([1], 5)
-    for request, position in ((poisoned, 0), (scoring, 2)):
-        with pytest.raises(SkerryError, match=f"position {position} are NaN"):
+    for request in (poisoned, scoring):
+        with pytest.raises(SkerryError, match="are NaN"):
             request.take()
     assert_every_page_is_free(engine)
 

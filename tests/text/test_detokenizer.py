@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from skerry.errors import SkerryError
 from skerry.text import Detokenizer
 from tests.text.support import folder_text, random_texts, save_sentencepiece
 from tests.text.tiny_tokenizer import SPECIAL_TOKENS, save_tokenizer
@@ -60,8 +59,3 @@ def test_stop_strings_cut_where_a_plain_search_does_under_any_chunking(tokenizer
 def test_only_a_possible_start_of_a_stop_string_is_held_back(tokenizer):
     pieces = stream(Detokenizer(tokenizer, stop=["STOP"]), tokenizer.encode("STill STO")[1:])
     assert ("".join(pieces[:-1]), pieces[-1]) == ("STill ", "STO")
-
-
-def test_an_empty_stop_string_is_refused(tokenizer):
-    with pytest.raises(SkerryError, match="at least one character"):
-        Detokenizer(tokenizer, stop=[""])

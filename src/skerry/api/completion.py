@@ -49,6 +49,8 @@ class Stream(Iterator[Piece]):
         try:
             self.start()
             self._engine.wait((self.request,))
+            if self.ended:  # closed by another thread
+                raise StopIteration
             token, reason = self.request.take()
             text = ""
             if detokenizer := self._detokenizer:

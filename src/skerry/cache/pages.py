@@ -9,18 +9,22 @@ class PagePool:
 
     def __init__(self, pages: int) -> None:
         self._pages = pages
-        self._free = list(range(pages))  # a heap
+        self._first_unused = 0
+        self._returned: list[int] = []  # a heap
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._returned) + self._pages - self._first_unused
 
     def take(self, count: int) -> list[int]:
-        return [heapq.heappop(self._free) for _ in range(count)]
+        reused = [heapq.heappop(self._returned) for _ in range(min(count, len(self._returned)))]
+        first = self._first_unused
+        self._first_unused += count - len(reused)
+        return [*reused, *range(first, self._first_unused)]
 
     def give_back(self, pages: Iterable[int]) -> None:
         for page in pages:
-            heapq.heappush(self._free, page)
+            heapq.heappush(self._returned, page)
 
     def free_all_except(self, held: Iterable[int]) -> None:
-        self._free = sorted(set(range(self._pages)).difference(held))
+        self._returned = sorted(set(range(self._first_unused)).difference(held))

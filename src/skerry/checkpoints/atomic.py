@@ -11,14 +11,18 @@ from pathlib import Path
 from skerry.errors import SkerryError
 
 
+class DestinationError(SkerryError):
+    """The fault lies with where a file was to go, not with what was to go in it."""
+
+
 def check_destination(path: Path, force: bool) -> None:
     """Refuse a path that cannot or must not be written."""
     if not path.parent.is_dir():
-        raise SkerryError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+        raise DestinationError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
     if path.exists() and not path.is_file():
-        raise SkerryError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
+        raise DestinationError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
     if not force and os.path.lexists(path):
-        raise SkerryError(f"{path} already exists. Choose another name, or pass --force to replace it.")
+        raise DestinationError(f"{path} already exists. Choose another name, or pass --force to replace it.")
 
 
 @contextmanager
@@ -29,7 +33,7 @@ def _sole_writer(path: Path, lock_path: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise SkerryError(f"Another process is writing {path}. Wait for it, or choose another name.") from None
+        raise DestinationError(f"Another process is writing {path}. Wait for it, or choose another name.") from None
     try:
         yield
     finally:
@@ -50,7 +54,7 @@ def atomic_file(path: Path, size: int, force: bool) -> Iterator[Path]:
             for leftover in path.parent.glob(f"{glob.escape(stem)}.*.partial"):
                 leftover.unlink()
             if size > (free := shutil.disk_usage(path.parent).free):
-                raise SkerryError(
+                raise DestinationError(
                     f"Not enough disk space for {path}: it needs {size / 2**20:,.1f} MiB and {free / 2**20:,.1f} MiB "
                     "is free. Make room, or choose another folder."
                 )
@@ -63,6 +67,6 @@ def atomic_file(path: Path, size: int, force: bool) -> Iterator[Path]:
             finally:
                 partial.unlink(missing_ok=True)
     except OSError as error:
-        raise SkerryError(
+        raise DestinationError(
             f"Cannot write {path}: {error.strerror or error}. Choose a writable folder with enough room."
         ) from error

@@ -1,6 +1,7 @@
 """A checkpoint once its headers are read: metadata, and where each tensor lies."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from skerry.errors import SkerryError
 from skerry.formats import Format, row_bytes
+
+Stamp = tuple[int, int]
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    """Tells a file from a later one of the same name. Inode numbers are left out: some network mounts vary them."""
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class StoredTensor:
     shape: tuple[int, ...]  # outermost first, as NumPy orders it
     path: Path
     offset: int
+    stamp: Stamp | None = None  # of the file whose header described it
 
     @property
     def nbytes(self) -> int:
@@ -28,7 +38,13 @@ class StoredTensor:
     def read(self) -> np.ndarray:
         """A read-only map of the bytes, as uint8 [*shape[:-1], row bytes]. Dropping it gives the memory back."""
         shape = (*self.shape[:-1], row_bytes(self.format, self.shape[-1]))
-        return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, shape))
+        try:
+            with self.path.open("rb") as file:
+                if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):
+                    raise SkerryError(f"{self.path} changed while it was in use. Load it again once it is written.")
+                return np.asarray(np.memmap(file, np.uint8, "r", self.offset, shape))
+        except OSError as error:
+            raise SkerryError(f"Cannot read {self.path}: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, overload
 import numpy as np
 
 from skerry.checkpoints.checkpoint import StoredTensor
-from skerry.checkpoints.reading import MAX_HEADER_BYTES, check_extents, check_shape, damaged, mapped, truncated
+from skerry.checkpoints.reading import MAX_HEADER_BYTES, check_shape, checked_extents, damaged, mapped, truncated
 from skerry.errors import SkerryError
 from skerry.formats import FORMATS, Format
 
@@ -51,13 +51,13 @@ class StringArray(Sequence[str]):
 
     @cached_property
     def _strings(self) -> list[str]:
-        return [string.decode(errors="replace") for string in self.encoded()]
+        return list(self)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._strings)
+        return (string.decode(errors="replace") for string in self.encoded())  # not kept: merges are read only once
 
     @overload
     def __getitem__(self, index: int) -> str: ...
@@ -177,8 +177,7 @@ def _tensors(cursor: _Cursor, count: int, alignment: int) -> list[StoredTensor]:
     tensors = [StoredTensor(name, format, shape, path, start + at) for name, (format, shape, at) in entries.items()]
     for tensor in tensors:
         check_shape(tensor)
-    check_extents(tensors, len(cursor.data))
-    return tensors
+    return checked_extents(path, tensors)
 
 
 def read_header(path: Path) -> Header:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from skerry.checkpoints.atomic import atomic_file
 from skerry.checkpoints.reading import read_json
+from skerry.disk_cache import cache_folder
 from skerry.errors import SkerryError
-from skerry.machine import cache_folder
 
 
 class HubCache:

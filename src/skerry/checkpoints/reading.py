@@ -6,10 +6,11 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skerry.checkpoints.checkpoint import StoredTensor
+from skerry.checkpoints.checkpoint import StoredTensor, stamp_of
 from skerry.errors import SkerryError
 
 MAX_HEADER_BYTES = 128 << 20  # the largest published vocabularies take about a tenth of this
@@ -90,15 +91,16 @@ def check_shape(tensor: StoredTensor) -> None:
         )
 
 
-def check_extents(tensors: Iterable[StoredTensor], file_size: int) -> None:
-    """Check that the tensors of one file lie inside it and apart from each other."""
-    end, previous = 0, ""
+def checked_extents(path: Path, tensors: list[StoredTensor]) -> list[StoredTensor]:
+    """The tensors of one file, known to lie inside it and apart from each other, and tied to it as it is now."""
+    status, end, previous = path.stat(), 0, ""
     for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
         if tensor.offset < end:
             raise damaged(tensor.path, f"tensors {previous!r} and {tensor.name!r} overlap")
         end, previous = tensor.offset + tensor.nbytes, tensor.name
-        if end > file_size:
-            raise truncated(tensor.path, f"it has {file_size:,} bytes, but tensor {previous!r} ends at {end:,}")
+        if end > status.st_size:
+            raise truncated(tensor.path, f"it has {status.st_size:,} bytes, but tensor {previous!r} ends at {end:,}")
+    return [replace(tensor, stamp=stamp_of(status)) for tensor in tensors]
 
 
 def add_shard(tensors: dict[str, StoredTensor], shard: Iterable[StoredTensor]) -> None:

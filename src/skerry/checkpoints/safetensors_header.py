@@ -7,8 +7,8 @@ from typing import Any
 from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.checkpoints.reading import (
     MAX_HEADER_BYTES,
-    check_extents,
     check_shape,
+    checked_extents,
     damaged,
     mapped,
     parse_json,
@@ -53,5 +53,4 @@ def read_tensors(path: Path) -> list[StoredTensor]:
             raise damaged(path, f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
         header = parse_json(path, data[8:data_start], unique_keys=True)
     tensors = [_tensor(path, name, entry, data_start) for name, entry in header.items() if name != "__metadata__"]
-    check_extents(tensors, size)
-    return tensors
+    return checked_extents(path, tensors)

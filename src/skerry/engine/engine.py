@@ -1,5 +1,6 @@
 """The step loop. It has no thread of its own: a caller that waits for a result runs steps, for everyone."""
 
+import os
 import threading
 from collections.abc import Collection
 from typing import Any
@@ -17,9 +18,11 @@ class Engine:
         self.limits = executor.limits
         self.scheduler = Scheduler(executor.limits)
         self._executor: Executor | None = executor
-        self._lock = threading.Lock()
+        self._unreleased: Executor | None = executor
+        self._lock = threading.RLock()  # a signal handler may close the engine while its thread holds this
         self._step_ended = threading.Condition(self._lock)
         self._stepper: int | None = None  # the thread that is in a step
+        self._stepper_process = 0
 
     def check_open(self) -> Executor:
         executor = self._executor
@@ -32,19 +35,21 @@ class Engine:
         self.scheduler.add(request)
 
     def wait(self, requests: Collection[Request[Any]]) -> None:
-        """Return once one of `requests` has a result. At least one must have more to give."""
+        """Return once one of `requests` has a result or is cancelled. At least one must have more to give."""
         me = threading.get_ident()
         while True:
             executor = self.check_open()
             for request in requests:
-                if request.results:
+                if request.results or request.cancelled:
                     return
             try:
                 with self._lock:
                     if self._stepper not in (None, me):
+                        if self._stepper_process != os.getpid():
+                            raise SkerryError("This process was forked while the model was generating. Load it again.")
                         self._step_ended.wait()
                         continue
-                    self._stepper = me
+                    self._stepper_process, self._stepper = os.getpid(), me
                 if self._executor:  # it may have been closed since the check
                     self._step(executor)
             finally:
@@ -52,13 +57,18 @@ class Engine:
                     with self._lock:
                         self._stepper = None
                         self._step_ended.notify_all()
+                    if self._executor is None:
+                        self.close()
 
     def close(self) -> None:
         """Waits for the step in progress, if any. Requests that are still open then fail."""
+        self._executor = None
+        if self._stepper == threading.get_ident():  # a signal handler; the step that it interrupted finishes the job
+            return
         with self._lock:
-            executor, self._executor = self._executor, None
-            while self._stepper not in (None, threading.get_ident()):
+            while self._stepper is not None and self._stepper_process == os.getpid():
                 self._step_ended.wait()
+            executor, self._unreleased = self._unreleased, None
         if executor:
             executor.close()
 

@@ -23,7 +23,7 @@ class Request(ABC, Generic[Result]):
         self.tokens = tokens
         self.continues_chat = continues_chat  # whether it may start from the pages of the last such request
         self.results: deque[Result | SkerryError] = deque()
-        self.finished = False
+        self.finished = self.cancelled = False
         self.pages: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `pages`
         self.answered = 0  # leading tokens whose logits are not needed, or no longer
@@ -34,7 +34,7 @@ class Request(ABC, Generic[Result]):
 
     def cancel(self) -> None:
         """Takes no lock, so a finalizer may call it. The next step starts by freeing the pages."""
-        self.finished = True
+        self.finished = self.cancelled = True
 
     def fail(self, error: SkerryError) -> None:
         self.finished, self.continues_chat = True, False
@@ -82,9 +82,8 @@ class Scoring(Request[np.ndarray]):
 
     def accept(self, logits: np.ndarray) -> None:
         block = np.array(logits)
-        sound = np.isfinite(block.max(axis=1))
-        if not sound.all():
-            raise not_a_number(self.answered + int(sound.argmin()))
+        if not np.isfinite(block.max(axis=1)).all():
+            raise not_a_number()
         answered = self.answered + len(block)
         if answered == len(self.tokens):
             self.finished = True

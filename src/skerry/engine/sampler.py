@@ -70,7 +70,7 @@ class Sampler:
         if self._takes_largest:  # on cold caches, several times quicker than the kernel and its copy
             token = int(logits.argmax())  # the first NaN, if there is one
             if not math.isfinite(logits[token]):
-                raise not_a_number(len(tokens) - 1)
+                raise not_a_number()
             return token
         row = np.ascontiguousarray(logits, np.float32)
         if row.shape != (self._vocabulary,):
@@ -79,12 +79,11 @@ class Sampler:
             self._history.extend(tokens[len(self._history) :])
         token = self._kernel(self._address, row, len(tokens), *self._history.buffer_info())
         if token < 0:
-            raise not_a_number(len(tokens) - 1)
+            raise not_a_number()
         return token
 
 
-def not_a_number(position: int) -> SkerryError:
+def not_a_number() -> SkerryError:
     return SkerryError(
-        f"The model's logits at position {position} are NaN or infinite. "
-        "Its weights are probably damaged: download or quantize it again."
+        "The model's logits are NaN or infinite. Its weights are probably damaged: download or quantize it again."
     )

@@ -80,6 +80,7 @@ class FloatFormat:
     name: str
     block_bytes: int
     dtype: str  # as torch names it
+    largest: float
 
     @property
     def block(self) -> int:

@@ -23,9 +23,9 @@ def _six_bit(first: int) -> Field:
 
 _NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-F32 = FloatFormat("F32", 4, "float32")
-F16 = FloatFormat("F16", 2, "float16")
-BF16 = FloatFormat("BF16", 2, "bfloat16")
+F32 = FloatFormat("F32", 4, "float32", (2 - 2**-23) * 2**127)
+F16 = FloatFormat("F16", 2, "float16", 65504)
+BF16 = FloatFormat("BF16", 2, "bfloat16", (2 - 2**-7) * 2**127)
 
 Q8_0 = BlockFormat("Q8_0", 34, Field((_striped(8, 32, 2, 32),), zero=128, twos_complement=True), d_offset=0)
 Q4_0 = BlockFormat("Q4_0", 18, Field((_striped(4, 32, 2, 16),), zero=8), d_offset=0)

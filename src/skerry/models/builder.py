@@ -17,6 +17,8 @@ from skerry.models.tensors import Tensors
 from skerry.ops import Feedforward, Heads, Linear, Norm, Rotation, Routing
 from skerry.weights import Weight
 
+_LONGEST_CONTEXT = 1 << 24  # beyond it, neighbouring positions are the same float32
+
 
 class Builder:
     def __init__(self, settings: Settings, tensors: Tensors, gguf_interleaves: bool) -> None:
@@ -91,7 +93,8 @@ class Builder:
         table, projection = self._embedding_and_head()
         blocks = tuple(map(block, range(self.settings.get(hp.LAYERS))))
         head = Head(self.norm(names.HEAD_NORM, None), Linear(projection, scale=logit_scale))
-        return Decoder(Embedding(table, embedding_scale), blocks, head, self.settings.get(hp.CONTEXT))
+        context = min(self.settings.get(hp.CONTEXT), _LONGEST_CONTEXT)
+        return Decoder(Embedding(table, embedding_scale), blocks, head, context)
 
     def _embedding_and_head(self) -> tuple[Weight, Weight]:
         """As in transformers and llama.cpp, a stored head is used even if the config ties it to the embedding."""

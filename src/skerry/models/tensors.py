@@ -1,5 +1,6 @@
 """Finding a model's weights among a checkpoint's tensors, with every shape checked and every tensor accounted for."""
 
+from dataclasses import replace
 from typing import NoReturn
 
 from skerry.checkpoints.checkpoint import Checkpoint, StoredTensor
@@ -70,7 +71,7 @@ class Tensors:
             fused = self.take(spelling.tensor, (experts, 2 * rows, columns))
             size = rows * row_bytes(fused.format, columns)
             offsets = range(fused.offset + spelling.index * size, fused.offset + fused.nbytes, 2 * size)
-            return tuple(StoredTensor(fused.name, fused.format, (rows, columns), fused.path, at) for at in offsets)
+            return tuple(replace(fused, shape=(rows, columns), offset=at) for at in offsets)
         if "{expert}" not in spelling:
             return (self.take(spelling, shape),)
         parts = tuple(self.take(spelling.format(expert=expert), shape[1:]) for expert in range(shape[0]))

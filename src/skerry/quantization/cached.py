@@ -8,9 +8,10 @@ import hashlib
 import sys
 from pathlib import Path
 
+from skerry.checkpoints.atomic import DestinationError
+from skerry.disk_cache import cache_folder, source_digest
 from skerry.errors import SkerryError
 from skerry.formats import FloatFormat, Format
-from skerry.machine import cache_folder
 from skerry.models import Model
 from skerry.planning import plan_formats
 from skerry.quantization.quantize import quantize_model
@@ -18,7 +19,6 @@ from skerry.quantization.source import source_files, source_name, source_origin
 from skerry.rules import scheme_named
 from skerry.weights import Weight
 
-_PACKAGE = Path(__file__).parents[1]
 _CODE = ("quantization", "planning", "rules", "models", "text", "checkpoints", "formats", "backends/cpu/vector")
 _LOCK, _SEAL = "lock", "seal"
 
@@ -33,9 +33,7 @@ def cached_quantization(model: Model, scheme: str, threads: int | None = None, p
     if not _is_intact(entry):
         try:
             _fill(entry, model, scheme, threads, progress)
-        except (OSError, SkerryError) as error:
-            if isinstance(error, SkerryError) and str(entry) not in str(error):  # the fault is the model's
-                raise
+        except (OSError, DestinationError) as error:
             raise SkerryError(
                 f"Cannot cache the quantized model. Set SKERRY_CACHE to a writable folder with room. ({error})"
             ) from None
@@ -54,9 +52,8 @@ def _digest(identity: object) -> str:
 
 def _version(model: Model) -> str:
     files = [(path.name, path.stat()) for path in source_files(model.checkpoint)]
-    code = b"".join(path.read_bytes() for folder in _CODE for path in sorted((_PACKAGE / folder).rglob("*.py")))
     states = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files]
-    return _digest((states, hashlib.sha256(code).hexdigest()))
+    return _digest((states, [source_digest(folder) for folder in _CODE]))
 
 
 def _seal(entry: Path) -> bytes:

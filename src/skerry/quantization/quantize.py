@@ -43,8 +43,6 @@ def quantize_model(
     from skerry.quantization.writing import write_quantized  # brings gguf and LLVM, which a cache hit does without
 
     started, path, scheme = time.monotonic(), Path(out).expanduser(), scheme_named(scheme)
-    if threads is not None and threads < 1:
-        raise SkerryError(f"Cannot work with {threads} threads. Give --threads 1 or more.")
     _refuse_own_source(model, path)
     check_destination(path, force)
     plan = plan_formats(model, scheme)

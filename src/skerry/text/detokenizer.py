@@ -3,7 +3,6 @@
 import codecs
 from collections.abc import Sequence
 
-from skerry.errors import SkerryError
 from skerry.text.tokenizer import Tokenizer
 
 
@@ -11,9 +10,7 @@ class Detokenizer:
     """One sequence's text. `push` each token until `stopped` is set or the sequence ends, then call `finish`."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), stop: Sequence[str] = ()) -> None:
-        stop = [stop] if isinstance(stop, str) else stop
-        if not all(isinstance(string, str) and string for string in stop):
-            raise SkerryError("Each stop string must be a string of at least one character.")
+        """`stop` holds strings that are not empty."""
         self.stopped = False
         self._tokenizer = tokenizer
         self._searches = [_StopSearch(string) for string in stop]

@@ -34,6 +34,7 @@ class RowSet:
 
     def resize(self, count: int) -> None:
         if count != self.count[0]:
+            self.count[0] = -1  # so that Ctrl-C cannot leave the groups of one count beside another
             groups = -(-count // MAX_TOKENS)
             for index in range(groups):
                 first = count * index // groups

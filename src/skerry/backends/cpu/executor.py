@@ -18,7 +18,7 @@ from skerry.ops import Heads, Routing
 
 _SPAN_ROWS = 48  # query rows that meet a page together; with their sums they about fill the nearest cache
 
-# Kernels keep these on the stack or unroll over them. Each is many times what any published model needs.
+# Kernels keep working space for these or unroll over them. Each is many times what any published model needs.
 _MOST_EXPERTS = 4096
 _MOST_ACTIVE_EXPERTS = 256
 _MOST_HEAD_SIZE = 2048
@@ -35,7 +35,7 @@ class CpuExecutor:
         isa: InstructionSet | None = None,
     ) -> None:
         self.limits, self.isa = limits, isa or best_instruction_set()
-        self._vocabulary, self._state_width = decoder.vocabulary, decoder.state_width
+        self._vocabulary = decoder.vocabulary
         blocks = range(len(decoder.blocks)) if blocks is None else blocks
         own = decoder.blocks[blocks.start : blocks.stop]
         layers = find(own, Heads)
@@ -56,11 +56,12 @@ class CpuExecutor:
         check_step(chunks, self.limits, self._vocabulary)
         self._step.describe(chunks)
         if self._state and self._state.buffer:
-            if state is None:
-                raise ValueError("blocks after the first need the state that the earlier ones gave")
-            self._state.buffer.floats(self._state_width)[:] = state
+            rows = self._state.buffer.array(self._state.width)
+            if state is None or state.shape != rows.shape:
+                raise ValueError(f"this step takes a state of shape {rows.shape}")
+            rows[:] = state
         self._program.run(self._team, int(self._step.tokens.count[0]))
-        return self._result.floats(self._result_width)
+        return self._result.array(self._result_width)
 
     def close(self) -> None:
         if self._team.close.alive:

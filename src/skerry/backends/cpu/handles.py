@@ -20,7 +20,7 @@ class RowPass:
     width: int
     source: Buffer
     source_rows: np.ndarray  # [tokens], or [tokens, mixed] with `mix_weights`
-    mix_weights: np.ndarray | None = None
+    mix_weights: Buffer | None = None
     residual: Buffer | None = None
     source_scale: float = 1.0
     sum: Buffer | None = None
@@ -31,7 +31,7 @@ class RowPass:
         return self.encoded.setdefault(encoding, Buffer(self.rows, encoded_bytes(encoding, self.width)))
 
     def call(self, isa: InstructionSet) -> Call:
-        mixed = 0 if self.mix_weights is None else self.mix_weights.shape[1]
+        mixed = 0 if self.mix_weights is None else self.source_rows.shape[1]
         steps = RowSteps(self.width, mixed, self.residual is not None, self.norm is not None, tuple(self.encoded))
         optional: dict[str, Argument | None] = {
             "mix_weights": self.mix_weights,
@@ -60,10 +60,3 @@ class Tensor:
     buffer: Buffer | None = None  # holds it as floats
     encoder: RowPass | None = None  # a recorded pass that ends in this tensor, and so can write it in any encoding
     deferred: RowPass | None = None  # a pass that would make it, not yet recorded because it may fuse with an `add`
-
-
-@dataclass(eq=False)
-class Choices(Tensor):
-    """One half of a routing decision. It is small, so it keeps an array of its own."""
-
-    array: np.ndarray = field(kw_only=True)

@@ -24,6 +24,7 @@ class Buffer:
 
     rows: RowSet
     row_bytes: int
+    dtype: type[np.generic] = np.float32
     memory: np.ndarray = field(init=False)
     kept: bool = False
 
@@ -39,9 +40,9 @@ class Buffer:
         """Give it memory of its own, for Python to use before or after a step."""
         self.memory, self.kept = reserve(self.size), True
 
-    def floats(self, width: int) -> np.ndarray:
+    def array(self, width: int) -> np.ndarray:
         """The current step's rows."""
-        return self.memory.view(np.float32).reshape(self.rows.capacity, -1)[: self.rows.count[0], :width]
+        return self.memory.view(self.dtype).reshape(self.rows.capacity, -1)[: self.rows.count[0], :width]
 
 
 Argument: TypeAlias = "float | np.ndarray | Buffer | Sequence[Arguments]"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from skerry.backends.cpu.descriptor import Descriptor, RowSet, counter
-from skerry.backends.cpu.handles import Choices, RowPass, Tensor
+from skerry.backends.cpu.handles import RowPass, Tensor
 from skerry.backends.cpu.kernels.activations import Encoding, Floats, encoding_for
 from skerry.backends.cpu.kernels.attention import Attend, attend
 from skerry.backends.cpu.kernels.embedding import Embed, embed
@@ -31,11 +31,11 @@ class Recorder:
     def input(self, width: int) -> Tensor:
         """A tensor that Python fills before each step."""
         x = self._new(self._step.tokens, width)
-        self._floats(x).keep()
+        self._plain(x).keep()
         return x
 
     def finish(self, result: Tensor) -> tuple[Program, Buffer]:
-        buffer = self._floats(result)
+        buffer = self._plain(result)
         buffer.keep()
         return Program([call.call(self._isa) if isinstance(call, RowPass) else call for call in self._calls]), buffer
 
@@ -49,7 +49,7 @@ class Recorder:
             panel_bytes=packed.panel_bytes,
             tiles=packed.tiles,
             scale=scale,
-            output=self._floats(x),
+            output=self._plain(x),
         )
         self._calls.append(Call(compile_kernel(self._isa, embed, table.format), arguments, tokens.count))
         return x
@@ -64,7 +64,7 @@ class Recorder:
         return Tensor(x.rows, x.width, encoder=row_pass)
 
     def add(self, x: Tensor, branch: Tensor, scale: float) -> Tensor:
-        residual = self._floats(x)
+        residual = self._plain(x)
         row_pass = self._record(
             replace(branch.deferred or self._reading(branch), residual=residual, source_scale=scale)
         )
@@ -72,7 +72,7 @@ class Recorder:
 
     def outputs(self, x: Tensor) -> Tensor:
         rows = self._step.outputs
-        return Tensor(rows, x.width, deferred=RowPass(rows, x.width, self._floats(x), self._step.output_rows))
+        return Tensor(rows, x.width, deferred=RowPass(rows, x.width, self._plain(x), self._step.output_rows))
 
     def linear(self, x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
         outputs = tuple(self._new(x.rows, linear.weight.shape[-2]) for linear in linears)
@@ -83,25 +83,24 @@ class Recorder:
         return self._feedforward(x, x.rows, x.rows.in_order, feedforward)
 
     def route(self, logits: Tensor, routing: Routing) -> Routes[Tensor]:
-        rows, shape = logits.rows, (logits.rows.capacity, routing.active)
-        experts, weights = (
-            Choices(rows, routing.active, array=np.zeros(shape, type)) for type in (np.int32, np.float32)
+        rows = logits.rows
+        experts, weights = self._new(rows, routing.active, np.int32), self._new(rows, routing.active)
+        arguments = Arguments(
+            Route, logits=self._plain(logits), experts=self._plain(experts), weights=self._plain(weights)
         )
-        arguments = Arguments(Route, logits=self._floats(logits), experts=experts.array, weights=weights.array)
         self._calls.append(
             Call(compile_kernel(self._isa, route, routing.experts, routing.active), arguments, rows.count)
         )
         return Routes(routing, experts, weights)
 
     def experts(self, x: Tensor, routes: Routes[Tensor], experts: Feedforward) -> Tensor:
-        assert isinstance(routes.experts, Choices) and isinstance(routes.weights, Choices)
         total, active = routes.routing.experts, routes.routing.active
         slots = RowSet(x.rows.capacity * active, most_groups(x.rows.capacity, total, active))
-        places, slot_tokens = np.zeros_like(routes.experts.array), np.zeros(slots.capacity, np.int32)
+        places, slot_tokens = np.zeros((x.rows.capacity, active), np.int32), np.zeros(slots.capacity, np.int32)
         arguments = Arguments(
             Sort,
             tokens=x.rows.count,
-            experts=routes.experts.array,
+            experts=self._plain(routes.experts),
             slots=places,
             slot_tokens=slot_tokens,
             groups=slots.groups,
@@ -110,7 +109,9 @@ class Recorder:
         )
         self._calls.append(Call(compile_kernel(self._isa, sort_by_expert, total, active), arguments, counter(1)))
         y = self._feedforward(x, slots, slot_tokens, experts)
-        return Tensor(x.rows, y.width, deferred=RowPass(x.rows, y.width, self._floats(y), places, routes.weights.array))
+        return Tensor(
+            x.rows, y.width, deferred=RowPass(x.rows, y.width, self._plain(y), places, self._plain(routes.weights))
+        )
 
     def rotate_and_cache(self, queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
         rotated, rotation = self._new(queries.rows, queries.width), heads.rotation
@@ -128,10 +129,10 @@ class Recorder:
                 norms |= {f"{name}_norm": norm.weight.floats(), f"{name}_epsilon": norm.epsilon}
         arguments = Arguments(
             Rotate,
-            queries=self._floats(queries),
-            keys_in=self._floats(keys),
-            values=self._floats(values),
-            output=self._floats(rotated),
+            queries=self._plain(queries),
+            keys_in=self._plain(keys),
+            values=self._plain(values),
+            output=self._plain(rotated),
             turns=self._step.turns(rotation),
             **norms,
             **self._cache.slots(heads.cache),
@@ -144,8 +145,8 @@ class Recorder:
         output, step = self._new(queries.rows, queries.width), self._step
         arguments = Arguments(
             Attend,
-            queries=self._floats(queries),
-            output=self._floats(output),
+            queries=self._plain(queries),
+            output=self._plain(output),
             score_scale=heads.score_scale,
             sections=step.sections,
             partials=self._cache.partials,
@@ -158,21 +159,22 @@ class Recorder:
         return output
 
     def on_host(self, x: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-        result = self._new(x.rows, x.width)
-        source, target = self._floats(x), self._floats(result)
+        source = self._plain(x)
+        result = self._new(x.rows, x.width, source.dtype)
+        target = self._plain(result)
 
         def run() -> None:
-            target.floats(x.width)[:] = function(source.floats(x.width).copy())
+            target.array(x.width)[:] = function(source.array(x.width).copy())
 
         self._calls.append(HostCall(run, (source, target)))
         return result
 
-    def _new(self, rows: RowSet, width: int) -> Tensor:
+    def _new(self, rows: RowSet, width: int, dtype: type[np.generic] = np.float32) -> Tensor:
         """Kernels write whole panels and tiles, so rows have room for the last."""
-        return Tensor(rows, width, Buffer(rows, 4 * round_up(width, GROUP)))
+        return Tensor(rows, width, Buffer(rows, 4 * round_up(width, GROUP), dtype))
 
     def _reading(self, x: Tensor) -> RowPass:
-        return RowPass(x.rows, x.width, self._floats(x), x.rows.in_order)
+        return RowPass(x.rows, x.width, self._plain(x), x.rows.in_order)
 
     def _record(self, row_pass: RowPass) -> RowPass:
         sums = row_pass.residual is not None or row_pass.mix_weights is not None
@@ -186,7 +188,7 @@ class Recorder:
             x.buffer = x.buffer or x.encoder.sum
         return x.encoder
 
-    def _floats(self, x: Tensor) -> Buffer:
+    def _plain(self, x: Tensor) -> Buffer:
         return x.buffer or self._encoded(x, Floats())
 
     def _encoded(self, x: Tensor, encoding: Encoding) -> Buffer:
@@ -221,5 +223,5 @@ class Recorder:
             bias=bias,
             scale=linear.scale,
             input=self._encoded(x, encoding_for(format, self._isa)),
-            output=self._floats(output),
+            output=self._plain(output),
         )

@@ -5,9 +5,11 @@ import weakref
 
 import numpy as np
 
-from skerry.backends.cpu.kernels.scheduling import LINE_WORDS, Board, Stage, follow, lead
+from skerry.backends.cpu.kernels.scheduling import LINE_WORDS, WORKSPACE_BYTES, Board, Stage, follow, lead
 from skerry.backends.cpu.vector import InstructionSet, Native, compile_kernel
 from skerry.machine import reserve, yield_function
+
+_DISMISSED = Board.names.index("dismissed")
 
 
 class Team:
@@ -17,11 +19,18 @@ class Team:
         self.threads = threads
         lines = reserve((2 + threads) * LINE_WORDS * 8).view(np.int64).reshape(-1, LINE_WORDS)
         self._board = lines[0, : len(Board.names)]
-        self._board[:] = Board.pack(threads=threads, yield_function=yield_function(), done=lines[1], cursors=lines[2])
+        self._workspaces = reserve(threads * WORKSPACE_BYTES)
+        self._board[:] = Board.pack(
+            threads=threads,
+            yield_function=yield_function(),
+            done=lines[1],
+            cursors=lines[2],
+            workspaces=self._workspaces,
+        )
         self._board_address = self._board.ctypes.data
         self._lead = compile_kernel(isa, lead)
         self._followers = [_Follower(compile_kernel(isa, follow), self._board, index) for index in range(1, threads)]
-        self.close = weakref.finalize(self, _dismiss, self._followers)
+        self.close = weakref.finalize(self, _dismiss, self._followers, self._board)
 
     def run(self, stages: int, count: int) -> None:
         """Run `count` Stage records from the address `stages`, in one native call."""
@@ -40,19 +49,20 @@ class _Follower(threading.Thread):
     def __init__(self, follow: Native, board: np.ndarray, index: int) -> None:
         super().__init__(name=f"skerry-{index}", daemon=True)
         self._follow, self._board, self._index = follow, board, index
-        self.awake, self.dismissed = threading.Event(), False
+        self.awake = threading.Event()
         self.start()
 
     def run(self) -> None:
-        while not self.dismissed:
+        while not self._board[_DISMISSED]:
             self.awake.wait()
             self._follow(self._board, self._index)
             self.awake.clear()
 
 
-def _dismiss(followers: list[_Follower]) -> None:
+def _dismiss(followers: list[_Follower], board: np.ndarray) -> None:
+    """A leader that is still running, as one on a daemon thread may be at exit, carries on alone."""
+    board[_DISMISSED] = 1
     for follower in followers:
-        follower.dismissed = True
         follower.awake.set()
     for follower in followers:
         if follower is not threading.current_thread():  # the garbage collector can run on any thread

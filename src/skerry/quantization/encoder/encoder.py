@@ -1,6 +1,5 @@
 """The checks around an encoding kernel."""
 
-import ml_dtypes
 import numpy as np
 
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set, compile_kernel
@@ -59,7 +58,7 @@ def _check_scales(format: BlockFormat, rows: np.ndarray) -> None:
 def _largest(format: Format) -> float:
     """The magnitude up to which a format can hold any block."""
     if isinstance(format, FloatFormat):
-        return float(ml_dtypes.finfo(format.dtype).max)  # type: ignore[no-untyped-call]
+        return format.largest
     if format.dmin_offset is None:
         steps = -format.levels[0] * (format.scales.zero if format.scales else 1)
     else:

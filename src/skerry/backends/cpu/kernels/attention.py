@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from skerry.backends.cpu.kernels.pages import Paged, Span, values_after
 from skerry.backends.cpu.kernels.rows import vectors
+from skerry.backends.cpu.kernels.scheduling import Workspace
 from skerry.backends.cpu.kernels.tiles import round_up
 from skerry.backends.cpu.vector import (
     Kernel,
@@ -60,7 +61,7 @@ class _Softmax:
 
 def attend(k: Kernel, group: int, head_size: int, span_tokens: int) -> None:
     """One item is one cached head for one span, over the whole context or one section of it."""
-    stage, item = Attend(k.pointer()), k.integer()
+    stage, item, space = Attend(k.pointer()), k.integer(), Workspace(k)
     shares = stage.sections[0]
     index, share = item // shares, item % shares
     head, span = stage.head_and_span(index)
@@ -73,18 +74,18 @@ def attend(k: Kernel, group: int, head_size: int, span_tokens: int) -> None:
     def channels(buffer: Pointer, stride: Value, row: Value) -> Pointer:
         return (buffer + (span.first + row // group) * stride).cast(f32) + (head * group + row % group) * head_size
 
-    queries = k.scratch(f32, span_tokens * group * head_size)
+    queries = space.take(f32, span_tokens * group * head_size)
     with k.loop(rows) as row:
         source, scale = channels(stage.queries, stage.queries_stride, row), stage.score_scale
         for channel, lanes in vectors(k, head_size):
             (queries + row * head_size + channel).store((source + channel).load(lanes) * scale)
 
-    merged, own = k.scratch(f32, floats), k.scratch(f32, floats)
+    merged, own = space.take(f32, floats), space.take(f32, floats)
     _clear(k, merged, rows, head_size)
     state = Pointer.at(where(shared, (stage.partials + item * floats).address, own.address), f32)
     with k.loop(share, where(shared, share + 1, sections)) as section:
         _clear(k, state, rows, head_size)
-        _Section(k, stage, span, head, group, head_size, span_tokens).run(section, queries, state)
+        _Section(k, space, stage, span, head, group, head_size, span_tokens).run(section, queries, state)
         with k.when(~shared):
             _merge(k, merged, state, rows, head_size)
     with k.when(shared):
@@ -121,13 +122,21 @@ def _merge(k: Kernel, merged: Pointer, states: Pointer, rows: Value, head_size: 
 
 class _Section:
     def __init__(
-        self, k: Kernel, stage: Attend, span: Span, head: Value, group: int, head_size: int, span_tokens: int
+        self,
+        k: Kernel,
+        space: Workspace,
+        stage: Attend,
+        span: Span,
+        head: Value,
+        group: int,
+        head_size: int,
+        span_tokens: int,
     ) -> None:
         self._k, self._stage, self._head, self._group, self._size = k, stage, head, group, head_size
         self._position, self._count, self._pages = span.position, span.count, span.pages
         self._most_rows = span_tokens * group
-        self._scores = k.scratch(f32, self._most_rows * PAGE_TOKENS)
-        self._decays = k.scratch(f32, self._most_rows)
+        self._scores = space.take(f32, self._most_rows * PAGE_TOKENS)
+        self._decays = space.take(f32, self._most_rows)
 
     def run(self, section: Value, queries: Pointer, states: Pointer) -> None:
         k, size, rows = self._k, self._size, self._count * self._group

@@ -31,7 +31,8 @@ class Rows(Record):
     source = address()
     source_stride = integer()
     source_rows = address(i32)  # one for each token, or `mixed`
-    mix_weights = address(f32)
+    mix_weights = address()
+    mix_weights_stride = integer()
     residual = address()
     residual_stride = integer()
     source_scale = real()  # applies where there is a residual
@@ -97,7 +98,7 @@ def rows(k: Kernel, steps: RowSteps) -> None:
 def _sum(k: Kernel, stage: Rows, steps: RowSteps, token: Value, sources: list[Pointer]) -> Pointer:
     total, scale = (stage.sum + token * stage.sum_stride).cast(f32), stage.source_scale
     residual = (stage.residual + token * stage.residual_stride).cast(f32)
-    weights = [stage.mix_weights[token * steps.mixed + i] for i in range(steps.mixed)]
+    weights = [(stage.mix_weights + token * stage.mix_weights_stride).cast(f32)[i] for i in range(steps.mixed)]
     for offset, lanes in vectors(k, steps.width):
         x = (sources[0] + offset).load(lanes)
         if weights:

@@ -8,13 +8,27 @@ are done, not when every thread has arrived, so a thread that is asleep or desch
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from skerry.backends.cpu.vector import Kernel, Pointer, Record, Value, address, i64, integer, maximum, where
+from skerry.backends.cpu.vector import Kernel, Pointer, Record, Type, Value, address, i64, integer, maximum, where
 
 ITEM_BITS = 24  # a ticket is a stage's serial number above a count of items
 _ITEM_MASK = (1 << ITEM_BITS) - 1
+WORKSPACE_BYTES = 16 << 20  # for what is too large for a stack; only what is touched costs memory
 LINE_WORDS = 16  # two cache lines, since neighbours are fetched in pairs
 _SPINS_BEFORE_YIELD = 128
 _YIELDS_BEFORE_SLEEP = 2000  # a few milliseconds: long enough to bridge two steps
+
+
+class Workspace:
+    """A thread's own memory, which a stage's kernel gets after its record and its item. Nothing in it lasts."""
+
+    def __init__(self, k: Kernel) -> None:
+        self._start, self._used = k.pointer(), 0
+
+    def take(self, element: Type, count: int) -> Pointer:
+        space = (self._start + self._used).cast(element)
+        self._used += -(-element.size * count // 64) * 64
+        assert self._used <= WORKSPACE_BYTES, "the executor's size limits should have refused this"
+        return space
 
 
 class Stage(Record):
@@ -32,9 +46,11 @@ class Board(Record):
     arguments = integer()
     target = integer()  # what `done` will be when the stage is over
     leading = integer()
+    dismissed = integer()
     threads = integer()
     yield_function = integer()
     done = address(i64)
+    workspaces = address()  # WORKSPACE_BYTES for each thread
     cursors = address(i64)  # a line for each thread: a ticket that counts the items taken from its share
 
 
@@ -46,7 +62,7 @@ def lead(k: Kernel) -> None:
         items = stage.count[0] * stage.items_per_count
         alone = (items <= 1) | board.threads.equals(1)
         with k.when(alone), k.loop(items) as item:
-            k.call(stage.kernel, stage.arguments, item)
+            k.call(stage.kernel, stage.arguments, item, board.workspaces)
         with k.when(~alone):
             ticket, target = ((board.ticket >> ITEM_BITS) + 1) << ITEM_BITS | items, board.target + items
             board.write(kernel=stage.kernel, arguments=stage.arguments)
@@ -59,15 +75,14 @@ def lead(k: Kernel) -> None:
 
 
 def follow(k: Kernel) -> None:
-    """Returns once there has been nothing to do for a while, so that the thread can sleep."""
+    """Returns once there has been nothing to do for a while, so that the thread can sleep, or when dismissed."""
     board, thread = Board(k.pointer()), k.integer()
     seen = k.variable(i64)
     with k.repeat():
         with _waiting(k, board) as spins:
             k.leave_if(board.slot("ticket").acquire().differs(seen.value))
-            with k.when(
-                (spins > _SPINS_BEFORE_YIELD * _YIELDS_BEFORE_SLEEP) & board.slot("leading").acquire().equals(0)
-            ):
+            idle = (spins > _SPINS_BEFORE_YIELD * _YIELDS_BEFORE_SLEEP) & board.slot("leading").acquire().equals(0)
+            with k.when(idle | board.slot("dismissed").acquire().differs(0)):
                 k.give()
         seen.value = board.slot("ticket").acquire()
         _work(k, board, thread, seen.value)
@@ -87,22 +102,25 @@ def _work(k: Kernel, board: Board, thread: Value, ticket: Value) -> None:
     with k.loop(thread, thread + threads) as turn:
         owner = where(turn < threads, turn, turn - threads)
         first, stop = items * owner // threads, items * (owner + 1) // threads
-        finished = _take_share(k, board, board.cursors + owner * LINE_WORDS, fresh, first, stop)
+        finished = _take_share(k, board, thread, owner, fresh, (first, stop))
         with k.when(finished > 0):
             board.done.fetch_add(finished)
         k.leave_if(board.done.acquire().equals(board.slot("target").acquire()))
         k.leave_if(board.slot("ticket").acquire().differs(ticket))
 
 
-def _take_share(k: Kernel, board: Board, cursor: Pointer, fresh: Value, first: Value, stop: Value) -> Value:
+def _take_share(
+    k: Kernel, board: Board, thread: Value, owner: Value, fresh: Value, share: tuple[Value, Value]
+) -> Value:
     """An older stage's cursor counts as untouched, and a newer one's as used up, so nobody has to reset them."""
-    finished = k.variable(i64)
+    cursor, (first, stop), finished = board.cursors + owner * LINE_WORDS, share, k.variable(i64)
     with k.repeat():
         found = cursor.acquire()
         current = maximum(found, fresh)
         item = first + (current - fresh)
         k.leave_if(item >= stop)
         with k.when(cursor.compare_and_swap(found, current + 1).equals(found)):
-            k.call(board.kernel, board.arguments, item)  # the stage cannot end, and these change, until it is done
+            # The stage cannot end, nor the board change, until this item is done.
+            k.call(board.kernel, board.arguments, item, board.workspaces + thread * WORKSPACE_BYTES)
             finished.value += 1
     return finished.value

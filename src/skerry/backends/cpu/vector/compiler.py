@@ -17,10 +17,9 @@ import numpy as np
 from skerry.backends.cpu.vector.instruction_sets import InstructionSet, host_architecture
 from skerry.backends.cpu.vector.kernel import ARGUMENTS, SYMBOL, Kernel
 from skerry.backends.cpu.vector.memory import as_word
-from skerry.machine import cache_folder
+from skerry.disk_cache import cache_folder, source_digest
 
 Parameters = ParamSpec("Parameters")
-_PACKAGE = Path(__file__).parents[3]
 _SHARED_SOURCES = ("backends/cpu", "formats", "cache")  # all that a generator may draw on beyond its own folder
 _CALLABLE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * ARGUMENTS)
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -69,9 +68,9 @@ def object_code(isa: InstructionSet, generate: Callable[..., None], *parameters:
 
 @functools.cache
 def _load(isa: InstructionSet, generate: Callable[..., None], /, *parameters: object, **named: object) -> Native:
-    folders = (*(_PACKAGE / name for name in _SHARED_SOURCES), Path(inspect.getfile(generate)).parent)
+    folders = (*_SHARED_SOURCES, Path(inspect.getfile(generate)).parent)
     identity = (
-        [_source_digest(folder) for folder in folders],
+        [source_digest(folder) for folder in folders],
         (generate.__module__, generate.__qualname__, parameters, named),
         (isa.name, llvm.get_process_triple(), llvmlite.__version__),
     )
@@ -95,11 +94,6 @@ def _read_cached(path: Path) -> bytes | None:
         return None
     code = stored[_DIGEST_BYTES:]
     return code if hashlib.sha256(code).digest() == stored[:_DIGEST_BYTES] else None
-
-
-@functools.cache
-def _source_digest(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
 @functools.cache

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 ARGUMENTS = 6
 _SIGNATURE = ir.FunctionType(i64.llvm, [i64.llvm] * ARGUMENTS)
 SYMBOL = "kernel"
+_STACK_BYTES = 128 << 10
 
 
 class Kernel:
@@ -33,6 +34,8 @@ class Kernel:
         self._entry = ir.IRBuilder(self._function.append_basic_block())
         self._body = self._function.append_basic_block()
         self.builder = ir.IRBuilder(self._body)
+        self._exit: Any = None  # of the innermost loop
+        self._stack_bytes = 0
 
     def integer(self) -> Value:
         """Take the next argument as i64."""
@@ -57,7 +60,9 @@ class Kernel:
         return Variable(self.constant(type, value))
 
     def scratch(self, element: Type, count: int) -> Pointer:
-        """Uninitialised space on the stack, aligned to a cache line. Keep a kernel's total under 128 KiB."""
+        """Uninitialised space on the stack, aligned to a cache line."""
+        self._stack_bytes += element.size * count
+        assert self._stack_bytes <= _STACK_BYTES, "too much for a thread's stack"
         space = self._entry.alloca(element.llvm if count == 1 else ir.ArrayType(element.llvm, count))
         space.align, space.type = 64, ir.PointerType()
         return Pointer(self, element, space)
@@ -76,8 +81,8 @@ class Kernel:
     @contextmanager
     def repeat(self) -> Iterator[None]:
         """Like `while True`, until `leave_if`."""
-        top, outer = self.builder.append_basic_block(), getattr(self, "_exit", None)
-        self._exit: Any = self.builder.append_basic_block()
+        top, outer = self.builder.append_basic_block(), self._exit
+        self._exit = self.builder.append_basic_block()
         self.builder.branch(top)
         self.builder.position_at_end(top)
         yield

@@ -1,0 +1,81 @@
+"""Closing, exiting and forking while a model is at work. Each runs in a process of its own, as it may crash or hang."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+PRELUDE = """
+import os, signal, sys, threading, skerry
+model = skerry.load(sys.argv[1], threads=2)
+team = model._engine._executor._team
+
+def during_next_step(action):
+    run = team.run
+    def interrupted(*arguments):
+        team.run = run
+        action()
+        run(*arguments)
+    team.run = interrupted
+
+def hold_a_step_open(work):
+    begun, release = threading.Event(), threading.Event()
+    during_next_step(lambda: (begun.set(), release.wait()))
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    begun.wait()
+    return thread, release
+
+def report(work):
+    try:
+        work()
+    except skerry.SkerryError as error:
+        print(error, flush=True)
+"""
+
+
+def output_of(tiny, script):
+    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + script, tiny.folder]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+
+
+def test_a_signal_handler_may_close_the_model_within_a_step(tiny):
+    script = "during_next_step(model.close); report(lambda: model.generate([1] * 99)); print(threading.active_count())"
+    assert output_of(tiny, script) == "This model is closed. Load it again to use it.\n1\n"
+
+
+def test_the_process_exits_while_a_daemon_thread_generates(tiny):
+    script = """
+def forever():
+    while True:
+        model.generate([1], max_tokens=99, ignore_eos=True)
+hold_a_step_open(forever)[1].set()
+print("leaving")
+"""
+    assert output_of(tiny, script) == "leaving\n"
+
+
+def test_closing_a_stream_ends_its_reader_on_another_thread(tiny):
+    script = """
+stream = model.stream([1] * 99)
+thread, release = hold_a_step_open(lambda: list(stream))
+stream.request.accept = lambda logits: None  # as for a chunk in the middle of a prompt
+stream.close()
+release.set()
+thread.join()
+print("ended")
+"""
+    assert output_of(tiny, script) == "ended\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_within_a_step_is_told_so(tiny):
+    script = """
+hold_a_step_open(lambda: model.generate([1]))
+if not os.fork():
+    report(lambda: model.generate([1]))
+    os._exit(0)
+os.wait()
+"""
+    assert "was forked" in output_of(tiny, script)
