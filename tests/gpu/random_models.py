@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from skerry.cache.layout import KeysAndValues

@@ -1,5 +1,6 @@
 """Whole steps against the torch backend: eager and replayed, over ranges of blocks, and when memory runs short."""
 
+import gc
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -88,6 +89,7 @@ def test_a_cache_larger_than_the_gpu_costs_nothing_until_it_is_used(weights):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert np.array_equal(executor.run([Chunk([1], 0, [0], 1)]), expected)
     executor.close()
+    gc.collect()  # the error's traceback holds a layer's cache
     assert torch.cuda.memory_allocated() - before < 1 << 20
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from subprocess import CalledProcessError
 
 import torch
 import triton
@@ -25,6 +26,13 @@ def open_device(name: str) -> torch.device:
             f"The {torch.cuda.get_device_name(device)} is too old: the GPU kernels need compute capability 8.0 "
             "(RTX 30 series, A100) or later. Use --device cpu."
         )
+    try:
+        triton.runtime.driver.active.get_current_target()  # the first use builds Triton's launcher
+    except (RuntimeError, CalledProcessError) as error:
+        raise SkerryError(
+            f"Triton cannot start ({error}). It needs a C compiler and Python's headers: install them, "
+            "or use --device cpu."
+        ) from None
     return device
 
 

@@ -1,4 +1,4 @@
-"""Steps computed on a GPU. Those that recur are recorded as CUDA graphs, and replayed with no Python between kernels."""
+"""Steps computed on a GPU. Those that recur are recorded as CUDA graphs and replayed without Python."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -116,8 +116,10 @@ class TritonExecutor(TorchExecutor):
             self._recordings.clear()  # they hold the old cache's addresses
             pages = min(self.limits.pages, max(_FIRST_PAGES, 2 * self.resident.pages))
             if self.device.type == "cuda":
-                room = free_bytes(self.device) // 2 // max(1, self.resident.page_bytes)
-                pages = min(pages, self.resident.pages + room)
+                room = free_bytes(self.device) // max(1, self.resident.page_bytes)
+                if needed > self.resident.pages + room:
+                    raise torch.OutOfMemoryError  # now, and not once half of the layers have taken their share
+                pages = min(pages, self.resident.pages + room // 2)
             self.resident.resize_cache(max(needed, pages))
 
 

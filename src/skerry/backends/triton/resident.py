@@ -21,6 +21,10 @@ class Resident:
         def floats(weight: Weight) -> torch.Tensor:
             return torch.tensor(weight.floats(), device=device)
 
+        def projection(linear: Linear) -> Projection:
+            bias = floats(linear.bias) if linear.bias else None
+            return Projection(self.packed[linear.weight], bias, float(linear.scale))
+
         def turn(rotation: Rotation) -> Turn:
             frequencies = torch.tensor(rotation.frequencies, dtype=torch.float32, device=device)
             pairs, interleaved = tl.constexpr(len(frequencies)), tl.constexpr(rotation.interleaved)
@@ -32,10 +36,7 @@ class Resident:
         # The largest go first, while there is most room for the second copy that repacking needs.
         largest_first = sorted(dict.fromkeys(matrices), key=lambda weight: -weight.nbytes)
         self.packed = {weight: pack(weight, device) for weight in largest_first}
-        self.projections = {
-            linear: Projection(self.packed[linear.weight], linear.bias and floats(linear.bias), float(linear.scale))
-            for linear in linears
-        }
+        self.projections = {linear: projection(linear) for linear in linears}
         self.gains = {norm: Gain(floats(norm.weight), float(norm.epsilon)) for norm in find(layers, Norm)}
         self.turns = {rotation: turn(rotation) for rotation in find(layers, Rotation)}
 

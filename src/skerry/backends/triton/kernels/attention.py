@@ -1,5 +1,7 @@
 """Writing to and attending over one layer's cache: float16 [pages, keys and values, heads, PAGE_TOKENS, head size]."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import math
 from typing import NamedTuple
 

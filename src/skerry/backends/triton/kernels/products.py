@@ -4,6 +4,8 @@ A *slot* is one row of the result: a token, or one of a token's experts. Few slo
 float32. Many go through the tensor cores in float16, with each token scaled so that it cannot overflow.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,10 +13,11 @@ import torch
 import triton
 import triton.language as tl
 
-from skerry.backends.triton.kernels.decoding import UNIT, decode, decode_tile, shortfall
+from skerry.backends.triton.kernels.decoding import UNIT, decode, decode_tile, fetch, shortfall
 from skerry.backends.triton.kernels.routing import Assignment
 from skerry.backends.triton.kernels.rows import to_halves
 from skerry.backends.triton.packing import Packed
+from skerry.backends.triton.tiles import dense_tile, grouped_tile, vector_tile
 
 
 class Projection(NamedTuple):
@@ -25,29 +28,18 @@ class Projection(NamedTuple):
     scale: float
 
 
-class Tile(NamedTuple):
-    """One program's share of a product."""
-
-    slots: int
-    rows: int
-    units: int
-    warps: int
-    stages: int
-
-
 @triton.jit
 def _times_vector(packed, row, x, UNITS: tl.constexpr):
     L: tl.constexpr = packed.layout.value
     total = tl.full((row.shape[0], UNITS, 4), 0, tl.float32)
     for first in range(0, L.units, UNITS):
-        unit = first + tl.arange(0, UNITS)[None, :, None]
-        quads = decode(packed, row[:, None, None], unit % L.units if L.units % UNITS else unit)
+        quads = decode(fetch(packed, row[:, None], first + tl.arange(0, UNITS)[None, :]), L)
         for quad in tl.static_range(8):
-            column = unit * UNIT + 4 * quad + tl.arange(0, 4)[None, None, :]
+            column = (first + tl.arange(0, UNITS)[None, :, None]) * UNIT + 4 * quad + tl.arange(0, 4)[None, None, :]
             if L.columns < (L.units + UNITS - 1) // UNITS * UNITS * UNIT:
-                total += quads[quad] * tl.load(x + column, column < L.columns, 0.0)
+                total += quads[quad].reshape(total.shape) * tl.load(x + column, column < L.columns, 0.0)
             else:
-                total += quads[quad] * tl.load(x + column)
+                total += quads[quad].reshape(total.shape) * tl.load(x + column)
     return tl.sum(tl.sum(total, 2), 1)[:, None] * shortfall(L)
 
 
@@ -56,8 +48,7 @@ def _times_matrix(packed, row, x, UNITS: tl.constexpr):
     L: tl.constexpr = packed.layout.value
     total = tl.full((row.shape[0], x.shape[0]), 0, tl.float32)
     for first in range(0, L.units, UNITS):
-        unit = first + tl.arange(0, UNITS)[None, :, None]
-        weights = decode_tile(packed, row[:, None, None], unit % L.units if L.units % UNITS else unit)
+        weights = decode_tile(packed, row[:, None], first + tl.arange(0, UNITS)[None, :])
         column = first * UNIT + tl.arange(0, UNITS * UNIT)[:, None]
         total = tl.dot(weights.to(tl.float16), tl.load(x[None, :] + column, column < L.columns, 0.0), total)
     return total
@@ -107,19 +98,6 @@ def _products(
         tile -= (projections[part].packed.layout.value.rows + ROWS - 1) // ROWS
 
 
-def choose_tile(rows: int, units: int, slots: int, experts: int, grouped: bool, processors: int) -> Tile:
-    """The largest tile that still gives every processor work."""
-    if not grouped and (experts > 1 or slots <= 4):
-        height = next((height for height in (32, 16) if rows * slots >= 2 * processors * height), 8)
-        warps = 2 if units <= 24 else 4 if rows * slots >= 4 * processors * height else 8
-        return Tile(1, height, 4 * warps, warps, 1)
-    share = slots / experts
-    width = 16 if share <= 16 else 64 if share <= 64 else 128
-    if rows * experts * triton.cdiv(int(share) + 1, width) >= 128 * processors:
-        return Tile(width, 128, 2, 8 if width == 128 else 4, 3)
-    return Tile(min(width, 64), 64, 4, 4, 3)
-
-
 def multiply(
     x: torch.Tensor,
     projections: Sequence[Projection],
@@ -131,19 +109,26 @@ def multiply(
 
     With an assignment there is a result row for each slot, and `x` has a row for each token or for each slot.
     """
-    layouts = [projection.packed.layout.value for projection in projections[: 1 if gated else None]]
+    layouts = [projection.packed.layout.value for projection in projections]
+    heights = [layout.rows for layout in layouts[: 1 if gated else None]]
     experts, choices, members, counts = assignment or (1, None, None, None)
     slots, grouped = len(x) if choices is None else choices.numel(), members is not None
-    outs = tuple(x.new_empty(slots, layout.rows) for layout in layouts)
+    outs = tuple(x.new_empty(slots, rows) for rows in heights)
     if not slots:
         return outs
-    tile = choose_tile(sum(layout.rows for layout in layouts), layouts[0].units, slots, experts, grouped, processors)
+    if grouped:
+        tile = grouped_tile(layouts, slots / experts, gated)
+    elif assignment:
+        tile = vector_tile(layouts, slots * sum(heights), processors)
+    else:
+        tile = dense_tile(layouts, slots, gated, processors)
     x, x_scales = (x, None) if tile.slots == 1 else to_halves(x)
     # A busy expert's programs loop, since the host does not know which experts are busy.
     slot_tiles = triton.cdiv(min(slots, 2 * slots // experts + 1) if grouped else slots, tile.slots)
-    grid = sum(triton.cdiv(layout.rows, tile.rows) for layout in layouts), slot_tiles, experts if grouped else 1
+    grid = sum(triton.cdiv(rows, tile.rows) for rows in heights), slot_tiles, experts if grouped else 1
     _products[grid](
         tuple(projections), outs, x, x_scales, slots, None if grouped else choices, members, counts,
-        gated, slots // len(x), tile.slots, tile.rows, tile.units, num_warps=tile.warps, num_stages=tile.stages,
+        gated, slots // len(x), tile.slots, tile.rows, tile.units,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     return outs

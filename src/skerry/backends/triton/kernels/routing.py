@@ -1,5 +1,7 @@
 """Choosing each token's experts, and listing each expert's tokens, without the host."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 from typing import NamedTuple
 
 import torch
@@ -60,7 +62,7 @@ def _group(choices, members, counts, slots, BLOCK: tl.constexpr):
 def assign(choices: torch.Tensor, experts: int) -> Assignment:
     """Slots are grouped by expert once there are enough of them to share the reading of its weights."""
     slots = choices.numel()
-    if slots <= 2 * experts:
+    if slots <= 1.5 * experts:
         return Assignment(experts, choices)
     members, counts = choices.new_empty(experts, slots), choices.new_empty(experts)
     _group[(experts,)](choices, members, counts, slots, 2048, num_warps=8)

@@ -1,5 +1,7 @@
 """Kernels in which one program holds one token's whole row."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 from typing import NamedTuple
 
 import torch
