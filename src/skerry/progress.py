@@ -9,6 +9,10 @@ from datetime import timedelta
 _SECONDS_BETWEEN_LINES = 10
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 @contextmanager
 def progress_bar(description: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each amount of work done. A terminal gets a bar, and a log gets a few lines."""

@@ -68,3 +68,19 @@ def test_inspect_counts_what_transformers_holds(tiny):
     assert (facts.parameters, facts.weight_bytes) == (sum(sizes.values()), 4 * sum(sizes.values()))
     assert (facts.active_parameters, facts.bytes_read_per_token) == (active, 4 * active)
     assert facts.cache_bytes_per_token == 3 * 2 * 2 * 48 * 2
+
+
+def test_an_unknown_keyword_gets_the_nearest_option():
+    with pytest.raises(SkerryError, match=r"no option shceme\. Use scheme"):
+        skerry.load("./absent.gguf", shceme="Q8_0")
+    with pytest.raises(SkerryError, match="no option bits"):
+        skerry.quantize("./absent.gguf", "out.gguf", bits=4)
+
+
+def test_quantize_refuses_another_formats_name_and_notes_a_quantized_source(tiny, tmp_path, capsys):
+    with pytest.raises(SkerryError, match="another format"):
+        skerry.quantize(tiny.folder, tmp_path / "q.SafeTensors")
+    skerry.quantize(tiny.folder, tmp_path / "once", scheme="Q8_0")
+    assert "already quantized" not in capsys.readouterr().err
+    skerry.quantize(tmp_path / "once", tmp_path / "twice", scheme="Q8_0")
+    assert "already quantized" in capsys.readouterr().err

@@ -180,3 +180,21 @@ def test_a_closed_model_says_so(tiny):
 def test_an_empty_stop_string_is_refused(model):
     with pytest.raises(skerry.SkerryError, match="not empty"):
         model.generate([1], stop=["end", ""])
+
+
+def test_the_wrong_call_names_the_right_one(model):
+    for prompt, remedy in ((HELLO, "use chat"), (["a", "b"], "generate_batch"), ([[1], [2]], "generate_batch")):
+        with pytest.raises(SkerryError, match=remedy):
+            model.generate(prompt)
+    with pytest.raises(SkerryError, match=r"prompts\[1\]: .*empty"):
+        model.generate_batch(["a", ""])
+    with pytest.raises(SkerryError, match="earlier messages"):
+        model.chat(HELLO * 99)
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_numbers_are_options_too(model):
+    options = {"max_tokens": 4, "seed": 0}
+    assert model.generate([1], temperature=np.float32(0.5), **options) == model.generate(
+        [1], temperature=0.5, **options
+    )

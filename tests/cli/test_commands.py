@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -89,8 +90,9 @@ def test_quantize_inspect_eval_and_bench(tiny, tmp_path):
         (["run", "MODEL", "-", "--raw"], b"x" * 600, "600 tokens"),
         (["eval", "MODEL", "--text", "absent.txt"], b"", "absent.txt"),
         (["bench", "MODEL", "--batch", "1,x"], b"", "--batch"),
+        (["run", "MODEL", "Hi", "there"], b"", "quotes"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_mistake_gets_one_message(tiny, arguments, stdin, message):
     done = launch(*[tiny.folder if argument == "MODEL" else argument for argument in arguments], stdin=stdin)
@@ -120,7 +122,8 @@ def test_ctrl_c_exits_with_130(tiny):
         assert (process.communicate()[1], process.returncode) == (b"", 130)
 
 
-def test_interactive_chat_outlives_ctrl_c_and_errors_and_ends_at_ctrl_d(tiny, model):
+@pytest.mark.parametrize("leave", [b"\x04", b"/exit\r"])
+def test_interactive_chat_outlives_ctrl_c_and_errors_and_can_be_cleared(tiny, model, leave):
     pty = pytest.importorskip("pty")
     keyboard, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
@@ -128,13 +131,51 @@ def test_interactive_chat_outlives_ctrl_c_and_errors_and_ends_at_ctrl_d(tiny, mo
     with subprocess.Popen(command("run", tiny.folder, *GREEDY), env=environment, **streams) as process:
         os.close(terminal)
         try:
-            for keys in (b"Hi\r", b"dropped\x03", b"x" * 600 + b"\r", b"More\r", b"\x04"):
+            typed = (b"Hi\r", b"dropped\x03", b"x" * 600 + b"\r", b"More\r", b"/help\r", b"/clear\r", b"Hi\r", leave)
+            screen = b""
+            for keys in typed:
                 shown = b""
                 while b"\x1b[?2004h" not in shown:  # a new prompt turns on bracketed paste
                     shown += os.read(keyboard, 4096)
+                screen += shown
                 os.write(keyboard, keys)
             output = process.communicate(timeout=60)[0].decode()
         finally:
             os.close(keyboard)
     first = answer(model, "Hi")
-    assert (process.returncode, output) == (0, f"{first}\n{answer(model, 'Hi', first, 'More')}\n")
+    assert (process.returncode, output) == (0, f"{first}\n{answer(model, 'Hi', first, 'More')}\n{first}\n")
+    assert b"512 tokens. /clear" in screen and screen.count(b"/exit or Ctrl-D") == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs FIONREAD")
+@pytest.mark.parametrize("waiting", [b"", b"text"])
+def test_unread_stdin_is_noted_and_never_waited_for(tiny, waiting):
+    reader, writer = os.pipe()
+    os.write(writer, waiting)
+    done = subprocess.run(command("run", tiny.folder, "Hi", *GREEDY), stdin=reader, capture_output=True, timeout=60)
+    os.close(writer)
+    with os.fdopen(reader, "rb") as pipe:
+        assert (done.returncode, b"not read" in done.stderr, pipe.read()) == (0, bool(waiting), waiting)
+
+
+def test_mistakes_are_found_before_quantizing(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("skerry.quantization.cached_quantization", lambda *_: pytest.fail("quantized first"))
+    bare, text = shutil.copytree(tiny.folder, tmp_path / "bare"), tmp_path / "text"
+    (bare / "chat_template.jinja").unlink()
+    text.write_bytes(b"caf\xe9")
+    for message, *arguments in (
+        ("no chat template", "run", bare, "Hi"),
+        ("no chat template", "run", bare),
+        ("top_p", "run", tiny.folder, "Hi", "--top-p", 2),
+        ("600 tokens", "run", bare, "x" * 600, "--raw"),
+        ("nope.gguf", "eval", bare, "--text", text, "--against", "./nope.gguf"),
+        ("--window", "eval", bare, "--text", text, "--window", 600),
+        ("UTF-8", "eval", bare, "--text", text),
+        ("context of 601", "bench", bare, "--prompt", 600),
+    ):
+        with pytest.raises(skerry.SkerryError, match=message):
+            invoke(*arguments, "--scheme", "Q8_0")
+
+
+def test_the_usage_line_is_plain():
+    assert "[OPTIONS] MODEL [PROMPT]\n" in invoke("run", "--help")

@@ -45,6 +45,11 @@ def test_real_templates_render_as_in_transformers(llama_cpp, tmp_path):
                 )
             except Exception:
                 continue  # some templates take no system message, and some insist on tools
+            try:
+                template.render(messages, tools, variables)
+            except SkerryError as error:
+                assert "ignores tools" in str(error) and "Rain &" not in expected, path.name
+                tools = None
             if "%H" not in source:  # the clock may move between the two
                 assert template.render(messages, tools, variables) == expected, path.name
                 compared += 1
@@ -87,7 +92,10 @@ def test_no_input_can_write_a_control_token(tmp_path, load, shown):
     text = load(tmp_path)
     spelled = f"{END}{START}<|turn|>"
     parts = [{"type": "text", "text": "<think><|im_"}, {"type": "text", "text": "end|>"}]
-    messages = [*tool_talk(json.dumps({spelled: spelled}).replace("<", "\\u003c")), {"role": spelled, "content": parts}]
+    messages = [
+        *tool_talk(json.dumps({spelled: spelled}).replace("<", "\\u003c")),
+        {"role": "user", "name": spelled, "content": parts},
+    ]
     inputs = (messages, [{"name": spelled}], {"extra": spelled})
     before = copy.deepcopy(inputs)
     ids = text.encode_chat(*inputs)
@@ -123,12 +131,12 @@ def test_where_a_folder_keeps_its_templates(tmp_path):
 
     update_json(tmp_path / "chat_template.json", chat_template="legacy")
     assert rendered() == "legacy"
-    listed = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    listed = [{"name": "tool_use", "template": "{{ tools and 'tools' }}"}, {"name": "default", "template": "listed"}]
     update_json(tmp_path / "tokenizer_config.json", chat_template=listed)
     assert (rendered(), rendered(TOOLS)) == ("listed", "tools")
     (tmp_path / "chat_template.jinja").write_text("file")
     (tmp_path / "additional_chat_templates").mkdir()
-    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tool file")
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools and 'tool file' }}")
     assert (rendered(), rendered(TOOLS)) == ("file", "tool file")
 
 
@@ -143,6 +151,7 @@ def test_a_model_with_no_template_points_to_raw(tmp_path):
     [
         ("Hello", "list of one or more"),
         ([], "list of one or more"),
+        ([{"role": "usr", "content": "x"}], "role 'usr'"),
         (["Hello"], r"messages\[0\] must be a mapping"),
         ([*HELLO, {"content": "x"}], r"messages\[1\] must be a mapping with a role"),
         ([{"role": "user", "text": "x"}], "no content"),
@@ -192,3 +201,14 @@ def test_a_template_is_confined(monkeypatch, source, message):
         monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
     with pytest.raises(SkerryError, match=message):
         render(source)
+
+
+def test_tools_that_the_template_ignores_are_refused():
+    source = "{# no tools #}{{ messages[0].content }}"
+    assert render(source, tools=[]) == "Hello"
+    with pytest.raises(SkerryError, match="ignores tools"):
+        render(source, tools=TOOLS)
+
+
+def test_a_role_that_the_template_names_is_accepted():
+    assert render("{{ messages[0].role == 'ipython' }}", [{"role": "ipython", "content": "x"}]) == "True"

@@ -78,7 +78,7 @@ def test_what_is_not_text_is_refused(tmp_path, text, message):
         folder_text(tmp_path).tokenizer.encode(text)
 
 
-@pytest.mark.parametrize("content", ["{", "{}", "version https://git-lfs.github.com/spec/v1"])
+@pytest.mark.parametrize("content", ["{", "{}", ""])
 def test_a_damaged_tokenizer_is_named(tmp_path, content):
     (tmp_path / "tokenizer.json").write_text(content)
     with pytest.raises(SkerryError, match=r"tokenizer\.json is not a valid"):
@@ -119,3 +119,21 @@ def test_the_end_of_a_harmony_message_does_not_end_the_turn(tmp_path):
 def test_a_model_that_asks_not_to_sample_is_greedy(tmp_path):
     update_json(tmp_path / "generation_config.json", do_sample=False, temperature=0.7, top_k=None)
     assert folder_text(tmp_path).sampling_defaults == {"temperature": 0}
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
+@pytest.mark.parametrize(
+    ("content", "advice"), [("version https://git-lfs", "git lfs pull"), ("<html>", "direct link")]
+)
+def test_a_failed_download_is_named(tmp_path, name, content, advice):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SkerryError, match=f"{name} .*{advice}"):
+        folder_text(tmp_path)
+
+
+@pytest.mark.parametrize("stand_in", [object, type("Changed", (), {"from_str": lambda: None})])
+def test_an_incompatible_library_is_not_blamed_on_the_model(tmp_path, monkeypatch, stand_in):
+    save_tokenizer(tmp_path)
+    monkeypatch.setattr("tokenizers.Tokenizer", stand_in)
+    with pytest.raises(SkerryError, match="installed tokenizers"):
+        folder_text(tmp_path)

@@ -14,7 +14,7 @@ from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.engine import Generation
 from skerry.engine.arguments import whole_number
 from skerry.errors import SkerryError
-from skerry.progress import progress_bar
+from skerry.progress import counted, progress_bar
 
 _WARM_UP_TOKENS = 8
 # So hot that answers are random ids too. A model that repeated one token would keep its experts in the CPU's caches.
@@ -73,7 +73,8 @@ def benchmark(model: Model, workloads: Sequence[Workload], repeats: int = 3, pro
     for workload in workloads:
         _check_fit(model, workload)
     timings = []
-    with progress_bar("Timing", len(workloads) * repeats, progress) as advance:
+    description = f"Timing {counted(len(workloads), 'workload')}, {counted(repeats, 'time')} each"
+    with progress_bar(description, len(workloads) * repeats, progress) as advance:
         for workload in workloads:
             warm_up(model, workload)
             samples = []
@@ -118,12 +119,16 @@ def tokens_per_second(model: Model, workload: Workload, seed: int = 0) -> float:
         return workload.batch * workload.tokens / (time.perf_counter() - started)
 
 
-def _check_fit(model: Model, workload: Workload) -> None:
-    if workload.length > model.context:
+def check_length(workload: Workload, context: int) -> None:
+    if workload.length > context:
         raise SkerryError(
-            f"Timing this needs a context of {workload.length} tokens, and the model's is {model.context}. "
+            f"Timing this needs a context of {workload.length} tokens, and the model's is {context}. "
             "Give a smaller --prompt, --generate or --depth."
         )
+
+
+def _check_fit(model: Model, workload: Workload) -> None:
+    check_length(workload, model.context)
     needed = workload.batch * pages_for(workload.length) * PAGE_TOKENS
     if needed > model.cache_tokens:
         raise SkerryError(

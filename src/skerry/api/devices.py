@@ -72,5 +72,6 @@ def choose_device(device: str, backend: str, threads: int | None) -> Device:
 def _require(package: str, purpose: str, extra: str) -> None:
     if find_spec(package) is None:
         raise SkerryError(
-            f"{purpose} needs {package}, which is not installed. Install Skerry with its `{extra}` extra."
+            f"{purpose} needs {package}, which is not installed. "
+            f'Install the `{extra}` extra: in your clone of Skerry, run pip install ".[{extra}]"'
         )

@@ -3,17 +3,19 @@
 import itertools
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from skerry.api.loading import Prepared
 from skerry.api.model import Model
 from skerry.api.sources import Source
 from skerry.engine.arguments import whole_number
 from skerry.errors import SkerryError
-from skerry.progress import progress_bar
+from skerry.progress import counted, progress_bar
+from skerry.text import Tokenizer
 
 _WINDOW = 512
 _PASSAGE = 1 << 18  # characters that are tokenized at a time, which bounds the tokenizer's memory
@@ -35,8 +37,16 @@ def check_request(text: Source, window: int | None, max_tokens: int | None) -> N
     for name, value in (("window", window), ("max_tokens", max_tokens)):
         if value is not None:
             whole_number(name, value, 2)
-    if not Path(text).exists():
+    if not Path(text).exists() or Path(text).is_dir():
         raise SkerryError(f"There is no text file at {text}. Check the path.")
+
+
+def check_models(models: Sequence[Prepared], text: Source, window: int | None) -> None:
+    """What can be refused before a model is quantized."""
+    _choose_window(models, window)
+    _tokenizers(models)
+    if Path(text).is_file():  # a pipe can be read only once
+        _read_tokens(models, Path(text), 2)
 
 
 def evaluate(
@@ -50,17 +60,14 @@ def evaluate(
     """Cuts the text into windows, each after BOS if the model takes one, and scores all but a window's first token."""
     check_request(text, window, max_tokens)
     models = [model] if against is None else [model, against]
-    context = min(each.context for each in models)
-    window = window or max(min(_WINDOW, context), 2)
-    if window > context:
-        raise SkerryError(f"A window of {window} tokens exceeds the context of {context}. Give a smaller --window.")
+    window = _choose_window(models, window)
     tokens = _read_tokens(models, Path(text), max_tokens)
     opening = model.tokenizer.prefix[: window - 1]
     stride = window - len(opening)
     count, losses, divergence, agreements = 0, np.zeros(len(models)), 0.0, 0
     if len(opening) + len(tokens) < 2 or not tokens:
-        raise SkerryError(f"{text} is too short to evaluate: it has {len(tokens)} tokens.")
-    with progress_bar(f"Evaluating {len(tokens):,} tokens", len(tokens), progress) as advance:
+        raise SkerryError(f"{text} is too short to evaluate: it has {counted(len(tokens), 'token')}.")
+    with progress_bar(f"Evaluating a text of {len(tokens):,} tokens", len(tokens), progress) as advance:
         for start in range(0, len(tokens), stride):
             ids = opening + tokens[start : start + stride].tolist()
             for target, *rows in zip(ids[1:], *(_log_probabilities(each, ids[:-1]) for each in models), strict=True):
@@ -83,14 +90,26 @@ def _log_probabilities(model: Model, ids: list[int]) -> Iterator[np.ndarray]:
         yield shifted - np.log(np.exp(shifted).sum())
 
 
-def _read_tokens(models: list[Model], path: Path, limit: int | None) -> "array[int]":
-    """A special token's spelling in the file stays text."""
+def _choose_window(models: Sequence[Model | Prepared], window: int | None) -> int:
+    context = min(each.context for each in models)
+    window = window or max(min(_WINDOW, context), 2)
+    if window > context:
+        raise SkerryError(f"A window of {window} tokens exceeds the context of {context}. Give a smaller --window.")
+    return window
+
+
+def _tokenizers(models: Sequence[Model | Prepared]) -> list[Tokenizer]:
     if models[0].vocabulary != models[-1].vocabulary:
         raise SkerryError(
             f"The model has a vocabulary of {models[0].vocabulary} tokens, and the reference one of "
             f"{models[-1].vocabulary}. Compare two forms of the same model."
         )
-    tokenizers, tokens = [model.tokenizer for model in models], array("i")
+    return [model.tokenizer for model in models]
+
+
+def _read_tokens(models: Sequence[Model | Prepared], path: Path, limit: int | None) -> "array[int]":
+    """A special token's spelling in the file stays text."""
+    tokenizers, tokens = _tokenizers(models), array("i")
     try:
         with path.open(encoding="utf-8-sig") as file:
             while (limit is None or len(tokens) < limit) and (passage := file.read(_PASSAGE) + file.readline(_PASSAGE)):

@@ -1,12 +1,16 @@
 """`skerry.load`."""
 
+from dataclasses import dataclass
+from typing import Never
+
+from skerry import models
 from skerry.api.capacity import check_context, plan_limits
-from skerry.api.devices import choose_device
+from skerry.api.devices import Device, choose_device
 from skerry.api.model import Model
 from skerry.api.sources import Source, open_model
 from skerry.engine import Engine
-from skerry.engine.arguments import check_choice, whole_number
-from skerry.text import load_text
+from skerry.engine.arguments import check_choice, check_keywords, whole_number
+from skerry.text import Text, Tokenizer, load_text
 
 
 def load(
@@ -18,20 +22,57 @@ def load(
     threads: int | None = None,
     device: str = "auto",
     backend: str = "auto",
+    **unknown: Never,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a hub id, or `org/name-GGUF:Q4_K_M`.
 
     It runs as it is stored, unless a `scheme` is given: then it is quantized once into the cache and reused from there.
     """
+    check_keywords(unknown, list(load.__kwdefaults__ or ()))
+    return prepare(model, scheme, kv, context, threads, device, backend).start()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model before the slow part of loading, so that a request can be checked against it first."""
+
+    stored: models.Model
+    text: Text
+    scheme: str | None
+    asked_context: int | None
+    device: Device
+
+    @property
+    def context(self) -> int:
+        """At most: memory may hold less."""
+        return self.asked_context or self.stored.decoder.context
+
+    @property
+    def vocabulary(self) -> int:
+        return self.stored.decoder.vocabulary
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.text.require_tokenizer()
+
+    def start(self) -> Model:
+        decoder = self.stored.decoder
+        if self.scheme is not None:
+            from skerry.quantization import cached_quantization
+
+            decoder = open_model(cached_quantization(self.stored, self.scheme, self.device.threads)).decoder
+        backend = "torch" if self.device.backend == "torch" else "auto"
+        device = choose_device(self.device.name, backend, self.device.threads)  # another model may have taken memory
+        limits = plan_limits(decoder, self.asked_context, device.memory)
+        return Model(Engine(device.start(decoder, limits)), self.text, self.vocabulary, device)
+
+
+def prepare(
+    model: Source, scheme: str | None, kv: str, context: int | None, threads: int | None, device: str, backend: str
+) -> Prepared:
     check_choice("kv", kv, "f16")
     context = None if context is None else whole_number("context", context, 1)
     chosen = choose_device(device, backend, threads)
-    opened = open_model(model, scheme)
-    if scheme is not None:
-        from skerry.quantization import cached_quantization
-
-        check_context(opened.decoder, context)
-        opened = open_model(cached_quantization(opened, scheme, chosen.threads))
-    limits = plan_limits(opened.decoder, context, chosen.memory)
-    text = load_text(opened.checkpoint)
-    return Model(Engine(chosen.start(opened.decoder, limits)), text, opened.decoder.vocabulary, chosen)
+    stored = open_model(model, scheme)
+    check_context(stored.decoder, context)
+    return Prepared(stored, load_text(stored.checkpoint), scheme, context, chosen)

@@ -104,7 +104,7 @@ class Model:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise SkerryError("generate_batch takes a list of prompts. For one prompt, use generate.")
         settings = self._settings(options)
-        waiting = deque(enumerate(map(self._prompts.plain, prompts)))
+        waiting = deque(enumerate(self._prompts.batch(prompts)))
         running: dict[int, tuple[Stream, list[Piece]]] = {}
         done: dict[int, Completion] = {}
         try:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from types import MappingProxyType
 from typing import Any, TypedDict
 
 from skerry.engine import Sampling
-from skerry.engine.arguments import whole_number
+from skerry.engine.arguments import check_keywords, whole_number
 from skerry.errors import SkerryError
 
 _SAMPLING = tuple(field.name for field in fields(Sampling))
@@ -36,12 +35,7 @@ class Settings:
 
 
 def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = MappingProxyType({})) -> Settings:
-    known = list(GenerationOptions.__annotations__)
-    for name in options:
-        if name not in known:
-            raise SkerryError(
-                f"There is no option {name}. Use {', '.join(get_close_matches(name, known, 1) or known)}."
-            )
+    check_keywords(options, list(GenerationOptions.__annotations__))
     given: dict[str, Any] = {**defaults, **{name: value for name, value in options.items() if value is not None}}
     stop = given.get("stop", ())
     stop = tuple(stop) if isinstance(stop, list | tuple | set | frozenset) else (stop,)

@@ -1,6 +1,6 @@
 """From what a user gives as a prompt to ids that the engine can trust."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,12 @@ from skerry.text import Text
 Ids = Sequence[int] | np.ndarray
 Messages = Sequence[Mapping[str, Any]]
 
+_USE_CHAT = "A prompt is a string or a list of token ids. For a list of messages, use chat or stream_chat."
 _SLICE = 1 << 16  # characters that the tokenizer gets through in a few hundredths of a second
+
+
+class TooLong(SkerryError):
+    """A prompt that does not fit in the context."""
 
 
 class Prompts:
@@ -23,7 +28,13 @@ class Prompts:
         if isinstance(prompt, str):
             self._refuse_huge(prompt)
             prompt = self._text.require_tokenizer().encode(prompt) if prompt else []
+        if isinstance(prompt, Mapping):
+            raise SkerryError(_USE_CHAT)
         ids = _as_list(prompt)
+        if ids and isinstance(ids[0], Mapping):
+            raise SkerryError(_USE_CHAT)
+        if ids and isinstance(ids[0], str | list | tuple):
+            raise SkerryError("A prompt is one string or one list of token ids. For several, use generate_batch.")
         if not ids:
             raise SkerryError("The prompt is empty. Give it at least one token.")
         if len(ids) > self._context:
@@ -34,7 +45,19 @@ class Prompts:
         for message in messages if isinstance(messages, Sequence) else ():
             if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
                 self._refuse_huge(content)
-        return self.plain(self._text.encode_chat(messages, tools))
+        ids = self._text.encode_chat(messages, tools)
+        if len(ids) > self._context and len(messages) > 2:
+            raise self._too_long(str(len(ids)), "Leave out earlier messages")
+        return self.plain(ids)
+
+    def batch(self, prompts: Iterable[str | Ids]) -> list[list[int]]:
+        encoded = []
+        for index, prompt in enumerate(prompts):
+            try:
+                encoded.append(self.plain(prompt))
+            except SkerryError as error:
+                raise SkerryError(f"prompts[{index}]: {error}") from None
+        return encoded
 
     def valid_ids(self, given: Ids) -> list[int]:
         ids, last = _as_list(given), self._vocabulary - 1
@@ -50,10 +73,10 @@ class Prompts:
             if tokens > 2 * self._context and len(text) - end > _SLICE:
                 raise self._too_long(f"about {tokens * len(text) // end}")
 
-    def _too_long(self, tokens: str) -> SkerryError:
-        return SkerryError(
+    def _too_long(self, tokens: str, remedy: str = "Shorten it") -> TooLong:
+        return TooLong(
             f"The prompt has {tokens} tokens, and the context holds {self._context}. "
-            "Shorten it, or raise --context if the model allows."
+            f"{remedy}, or raise --context if the model allows."
         )
 
 

@@ -1,14 +1,20 @@
 """`skerry run`: one turn, or many."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
+from skerry.api.loading import Prepared
 from skerry.api.model import Model
 from skerry.api.options import GenerationOptions
+from skerry.api.prompts import Prompts, TooLong
 from skerry.cli.terminal import note, write_answer
 from skerry.errors import SkerryError
+from skerry.progress import counted
+
+_HELP = "/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and /help shows this again."
 
 
 def read_prompt(argument: str) -> str:
@@ -16,6 +22,30 @@ def read_prompt(argument: str) -> str:
     if not prompt:
         raise SkerryError("The prompt is empty. Give some text, or leave the prompt out to open a chat.")
     return prompt
+
+
+def note_unread_stdin() -> None:
+    """Neither reads nor waits, since scripts often inherit a stdin that never closes or is meant for others."""
+    if sys.platform != "win32":
+        import fcntl
+        import termios
+
+        with suppress(OSError):
+            if not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
+                note("Standard input is not read when a prompt is given. To send it, give - as the prompt.")
+
+
+def check_first_turn(model: Prepared, prompt: str | None, raw: bool, system: str | None) -> None:
+    """Raises what the turn would. With no prompt yet, a short one stands in."""
+    prompts = Prompts(model.text, model.vocabulary, model.context)
+    if raw:
+        prompts.plain(prompt or "a")
+    else:
+        prompts.chat([*_opening(system), {"role": "user", "content": prompt or "a"}], None)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
 
 
 def _stdin_lines() -> Iterator[str]:
@@ -31,7 +61,7 @@ class Conversation:
 
     def __init__(self, model: Model, options: GenerationOptions, raw: bool, system: str | None) -> None:
         self._model, self._options, self._raw = model, options, raw
-        self._messages = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = self._opening = _opening(system)
 
     def hold(self) -> None:
         if sys.stdin and sys.stdin.isatty():
@@ -47,12 +77,24 @@ class Conversation:
         from prompt_toolkit.output import create_output
 
         session: PromptSession[str] = PromptSession("> ", output=create_output(sys.stderr))
-        note("Ctrl-C stops an answer, and Ctrl-D leaves.")
+        note(_HELP)
         while True:
             try:
                 with suppress(KeyboardInterrupt):
-                    if (line := session.prompt()).strip():
-                        self.answer(line)
+                    line = session.prompt()
+                    match line.strip():
+                        case "/exit":
+                            return
+                        case "/help":
+                            note(_HELP)
+                        case "/clear":
+                            self._messages = self._opening
+                            note("The conversation is cleared.")
+                        case text if text:
+                            self.answer(line)
+            except TooLong as error:
+                full = f"With this message the conversation passes the context of {self._model.context} tokens."
+                note(f"Error: {error}" if self._messages is self._opening else f"Error: {full} /clear starts afresh.")
             except SkerryError as error:
                 note(f"Error: {error}")
             except EOFError:
@@ -77,10 +119,11 @@ class Conversation:
             if texts:
                 self._messages = [*messages, {"role": "assistant", "content": "".join(texts)}]
                 write_answer("\n")
+        prompt_size = counted(stream.prompt_tokens, "prompt token")
         if not times:
-            note(f"[{stream.prompt_tokens} prompt tokens; the context or --max-tokens leaves no room for an answer]")
+            note(f"[{prompt_size}; the context or --max-tokens leaves no room for an answer]")
             return
-        statistics = f"{stream.prompt_tokens} prompt tokens in {times[0] - started:.2f} s, {len(times)} generated"
+        statistics = f"{prompt_size}, first token after {times[0] - started:.2f} s, {len(times)} generated"
         if len(times) > 1:
             statistics += f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
         if piece.finish_reason == "length":

@@ -3,10 +3,11 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import skerry
 from skerry.cli.options import Backend, Context, Device, Json, Kv, Scheme, Source, Threads, numbers
@@ -19,6 +20,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Typer puts braces round a required argument."""
+        return [piece.strip("{}").upper() for piece in super().collect_usage_pieces(ctx)]
 
 
 def run_command() -> None:
@@ -48,10 +55,13 @@ def _skerry(
     """Quantize mixture-of-experts language models and run them on the machine you have."""
 
 
-@app.command()
+@app.command(cls=_Command, context_settings={"allow_extra_args": True})
 def run(
+    invocation: typer.Context,
     model: Source,
-    prompt: Annotated[str | None, Argument(help="One turn; - reads it from stdin. With none, a chat opens.")] = None,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="One turn; - reads it from stdin. With none, a chat opens.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     max_tokens: Annotated[int | None, Option(help="Longest answer. [default: until the context is full]")] = None,
@@ -70,9 +80,14 @@ def run(
     backend: Backend = "auto",
 ) -> None:
     """Answer a prompt, or chat. Sampling options default to the model's own."""
+    from skerry.api.loading import prepare
     from skerry.api.options import GenerationOptions, check_options
-    from skerry.cli.chat import Conversation, read_prompt
+    from skerry.cli.chat import Conversation, check_first_turn, note_unread_stdin, read_prompt
 
+    if invocation.args:
+        raise skerry.SkerryError(
+            f"{invocation.args[0]!r} is one argument too many. Put quotes round a prompt or value of several words."
+        )
     options = GenerationOptions(
         max_tokens=max_tokens,
         seed=seed,
@@ -86,10 +101,14 @@ def run(
     check_options(options)
     if raw and system is not None:
         raise skerry.SkerryError("--system needs the chat template, which --raw turns off. Give only one of them.")
+    given_inline = prompt not in (None, "-")
     prompt = None if prompt is None else read_prompt(prompt)
-    with skerry.load(
-        model, scheme=scheme, kv=kv, context=context, threads=threads, device=device, backend=backend
-    ) as loaded:
+    prepared = prepare(model, scheme, kv, context, threads, device, backend)
+    if scheme is not None or prompt is None:
+        check_first_turn(prepared, prompt, raw, system)
+    if given_inline:
+        note_unread_stdin()
+    with prepared.start() as loaded:
         conversation = Conversation(loaded, options, raw, system)
         if prompt is None:
             conversation.hold()
@@ -97,7 +116,7 @@ def run(
             conversation.answer(prompt)
 
 
-@app.command()
+@app.command(cls=_Command)
 def quantize(
     model: Source,
     out: Annotated[Path, Option("--out", "--output", "-o", help="The GGUF file to write.")],
@@ -114,7 +133,7 @@ def quantize(
     reports.show_quantization(summary)
 
 
-@app.command()
+@app.command(cls=_Command)
 def inspect(
     model: Source,
     scheme: Annotated[str | None, Option(help="Show what this scheme would give. [default: as stored]")] = None,
@@ -135,12 +154,12 @@ def inspect(
     (reports.show_json if json else reports.show_inspection)(result)
 
 
-@app.command("eval")
+@app.command("eval", cls=_Command)
 def evaluate(
     model: Source,
     text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text to predict.")],
     against: Annotated[str | None, Option(metavar="MODEL", help="A reference, which runs as it is stored.")] = None,
-    window: Annotated[int | None, Option(help="Tokens in each window. [default: 512, or the context]")] = None,
+    window: Annotated[int | None, Option(help="Tokens in each window. [default: 512, or the context if less]")] = None,
     max_tokens: Annotated[int | None, Option(help="Use only this many tokens of the text. [default: all]")] = None,
     scheme: Scheme = None,
     kv: Kv = "f16",
@@ -152,19 +171,22 @@ def evaluate(
 ) -> None:
     """Measure perplexity, and divergence from a reference model."""
     from contextlib import nullcontext
-    from functools import partial
 
     from skerry.api import evaluation
+    from skerry.api.loading import prepare
     from skerry.cli import reports
 
     evaluation.check_request(text, window, max_tokens)
-    load = partial(skerry.load, context=context, threads=threads, device=device, backend=backend)
-    with load(model, scheme=scheme, kv=kv) as loaded, nullcontext() if against is None else load(against) as reference:
+    prepared = prepare(model, scheme, kv, context, threads, device, backend)
+    others = [] if against is None else [prepare(against, None, "f16", context, threads, device, backend)]
+    if scheme is not None:
+        evaluation.check_models([prepared, *others], text, window)
+    with prepared.start() as loaded, others[0].start() if others else nullcontext() as reference:
         result = evaluation.evaluate(loaded, text, reference, window, max_tokens)
     (reports.show_json if json else reports.show_evaluation)(result)
 
 
-@app.command()
+@app.command(cls=_Command)
 def bench(
     model: Source,
     prompt: Annotated[str, Option(metavar="N,...", help="Prompt lengths; 0 for none.")] = "512",
@@ -182,6 +204,7 @@ def bench(
 ) -> None:
     """Time prompts and generation, in tokens a second."""
     from skerry.api import benchmarking
+    from skerry.api.loading import prepare
     from skerry.cli import reports
 
     workloads = benchmarking.plan_workloads(
@@ -190,8 +213,9 @@ def bench(
         numbers("--depth", depth),
         numbers("--batch", batch),
     )
-    with skerry.load(
-        model, scheme=scheme, kv=kv, context=context, threads=threads, device=device, backend=backend
-    ) as loaded:
+    prepared = prepare(model, scheme, kv, context, threads, device, backend)
+    for workload in workloads:
+        benchmarking.check_length(workload, prepared.context)
+    with prepared.start() as loaded:
         result = benchmarking.benchmark(loaded, workloads, repeats)
     (reports.show_json if json else reports.show_benchmark)(result)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from skerry.api.capacity import size_text
 from skerry.cli.terminal import note, visible
+from skerry.progress import counted
 
 if TYPE_CHECKING:
     from skerry.api.benchmarking import Benchmark
@@ -53,7 +54,7 @@ def show_inspection(model: Inspection) -> None:
         ("read per token", size_text(model.bytes_read_per_token)),
         ("cache per token", size_text(model.cache_bytes_per_token)),
         ("context", context),
-        ("device", f"{model.device}, {model.threads} threads"),
+        ("device", f"{model.device}, {counted(model.threads, 'thread')}"),
         ("memory", f"{size_text(model.memory_bytes)} at the start and {full} with a full context{available}"),
     ])  # fmt: skip
     print()
@@ -62,7 +63,10 @@ def show_inspection(model: Inspection) -> None:
 
 
 def show_evaluation(result: Evaluation) -> None:
-    rows = [("tokens", f"{result.tokens:,}, in windows of {result.window}"), ("perplexity", f"{result.perplexity:.4f}")]
+    rows = [
+        ("tokens scored", f"{result.tokens:,}, in windows of {result.window}"),
+        ("perplexity", f"{result.perplexity:.4f}"),
+    ]
     if result.kl_divergence is not None:
         rows += [
             ("reference perplexity", f"{result.reference_perplexity:.4f}"),
@@ -73,7 +77,7 @@ def show_evaluation(result: Evaluation) -> None:
 
 
 def show_benchmark(result: Benchmark) -> None:
-    note(f"On {result.device} with {result.threads} threads.")
+    note(f"On {result.device} with {counted(result.threads, 'thread')}.")
     rows = [
         (
             t.kind,

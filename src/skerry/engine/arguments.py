@@ -1,6 +1,7 @@
 """Checks on the values that users pass in."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 from skerry.errors import SkerryError
@@ -17,7 +18,9 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
 
 def check_number(name: str, value: object, least: float, most: float | None = None) -> None:
     real = isinstance(value, Real) and not isinstance(value, bool)
-    if not (real and least <= value <= (most or sys.float_info.max)):  # type: ignore[operator]
+    # NumPy would narrow the bounds to its own float type, and an int may be too large to widen.
+    number = float(value) if real and not isinstance(value, Integral) else value  # type: ignore[arg-type]
+    if not (real and least <= number <= (most or sys.float_info.max)):  # type: ignore[operator]
         span = f"of {least:g} or more" if most is None else f"from {least:g} to {most:g}"
         raise SkerryError(f"{name} must be a number {span}, not {value!r}.")
 
@@ -25,3 +28,12 @@ def check_number(name: str, value: object, least: float, most: float | None = No
 def check_choice(name: str, value: object, *choices: str) -> None:
     if not isinstance(value, str) or value.lower() not in choices:
         raise SkerryError(f"{name} {value!r} is not available. Use {' or '.join(choices)}.")
+
+
+def check_keywords(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            from difflib import get_close_matches
+
+            nearest = get_close_matches(name, known, 1)
+            raise SkerryError(f"There is no option {name}. Use {', '.join(nearest or known)}.")

@@ -8,6 +8,7 @@ import tokenizers
 
 from skerry.checkpoints import read_json
 from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.checkpoints.reading import mapped
 from skerry.errors import SkerryError
 from skerry.text.gguf_keys import SAMPLING
 from skerry.text.template import ChatTemplate
@@ -54,6 +55,9 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 def _read_text(path: Path) -> str:
     try:
+        if path.stat().st_size:
+            with mapped(path):  # refuses what a failed download leaves in a file's place
+                pass
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise SkerryError(f"Cannot read {path} as UTF-8 text: {error}.") from error

@@ -10,6 +10,7 @@ from skerry.errors import SkerryError
 Message = dict[str, Any]
 Shield = Callable[[str], str]
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 
 
@@ -50,6 +51,16 @@ def prepare_messages(messages: Any, shield: Shield) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise SkerryError(f"A chat needs a list of one or more messages, such as [{_EXAMPLE}].")
     return [_prepare(plain_data(message, str), f"messages[{index}]", shield) for index, message in enumerate(messages)]
+
+
+def check_roles(messages: list[Message], template: str) -> None:
+    """Many templates print any role, or skip a message whose role they do not know."""
+    for index, role in enumerate(message["role"] for message in messages):
+        if role not in _ROLES and f'"{role}"' not in template and f"'{role}'" not in template:
+            raise SkerryError(
+                f"messages[{index}] has the role {role!r}, which this model's chat template does not name. "
+                f"Use one of {', '.join(_ROLES)}."
+            )
 
 
 def dialects(messages: list[Message]) -> Iterator[list[Message]]:

@@ -1,10 +1,11 @@
 """A model's chat templates."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from skerry.errors import SkerryError
-from skerry.text.messages import Shield, dialects, plain_data, prepare_messages, prepare_tools
+from skerry.text.messages import Shield, check_roles, dialects, plain_data, prepare_messages, prepare_tools
 
 if TYPE_CHECKING:
     from skerry.text.sandbox import SandboxedTemplate
@@ -47,10 +48,19 @@ class ChatTemplate:
             raise SkerryError(f"This model has no default chat template, only {', '.join(self.sources)}. Use --raw.")
         if name not in self._compiled:
             self._compiled[name] = SandboxedTemplate(self.sources[name])
+        check_roles(conversation, self.sources[name])
         failures = []
         for dialect in dialects(conversation):
             try:
-                return self._compiled[name].render({**context, "messages": dialect})
+                prompt = self._compiled[name].render({**context, "messages": dialect})
             except TemplateFailure as failure:
                 failures.append(failure)
+                continue
+            with suppress(TemplateFailure):  # a template that fails without tools does read them
+                if tools and prompt == self._compiled[name].render({**context, "messages": dialect, "tools": None}):
+                    raise SkerryError(
+                        "This model's chat template ignores tools, so the model would never see them. "
+                        "Leave them out, describe them in a message, or use a model that is made for tools."
+                    )
+            return prompt
         raise failures[0]

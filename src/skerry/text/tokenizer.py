@@ -33,13 +33,25 @@ _YI_SYLLABLES = range(0xA000, 0xA48D)
 
 @contextmanager
 def library_faults(subject: str) -> Iterator[None]:
-    """Reports what `tokenizers` raises, which is a bare Exception or a Rust panic, as a SkerryError."""
+    """Reports a fault of a model's tokenizer data as a SkerryError. For those, `tokenizers` raises or panics."""
     try:
         yield
     except (SkerryError, KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException as error:
+        if _is_interface_change(error):
+            raise SkerryError(
+                f"Skerry does not work with the installed tokenizers {tokenizers.__version__} ({error}). "
+                "Install Skerry again, so that pip picks a version that it supports."
+            ) from error
         raise SkerryError(f"{subject}: {error}. Download or convert the model again.") from error
+
+
+def _is_interface_change(error: BaseException) -> bool:
+    """A file can give a value of the wrong type, but cannot take away one of the library's names or parameters."""
+    if isinstance(error, AttributeError):
+        return not isinstance(error.obj, str | int | float | list | dict)
+    return isinstance(error, TypeError) and bool(re.search("(keyword|positional) argument", str(error)))
 
 
 def stages(component: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any]]:
