@@ -38,7 +38,9 @@ def save_tiny(folder, architecture="llama", seed=0, dtype=torch.float32, **confi
     Attention is sharp and norms and biases are far from their usual values, so that every part shows in the logits.
     """
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(architecture, **copy.deepcopy(DEFAULTS[architecture] | config))
+    config = transformers.AutoConfig.for_model(
+        architecture, **copy.deepcopy(DEFAULTS.get(architecture, SHAPES) | config)
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

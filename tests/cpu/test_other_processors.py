@@ -14,6 +14,7 @@ from skerry.backends.cpu.kernels.rows import RowSteps, rows
 from skerry.backends.cpu.kernels.scheduling import follow, lead
 from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
 from skerry.formats import FORMATS
+from skerry.ops import Activation, ExpertGroups, Routing
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 
@@ -25,9 +26,9 @@ def test_every_kernel_compiles(foreign):
     encodings = tuple(dict.fromkeys(encoding_for(format, foreign) for format in FORMATS.values()))
     for generate, *parameters in [
         *((generate, format) for format in FORMATS.values() for generate in (product, repack, embed)),
-        (matmul, True),
+        (matmul, Activation()),
         (rows, RowSteps(768, 3, True, True, encodings)),
-        (route, 60, 4),
+        (route, Routing(60, 4, "sigmoid", groups=ExpertGroups(4, 2, 2)), True),
         (sort_by_expert, 60, 4),
         (rotate_and_cache, RotationShape(3, 80, 19, True, True, True)),
         (attend, 3, 80, 16),

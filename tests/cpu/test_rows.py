@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from skerry.executor import Chunk
 from skerry.ops import Norm
@@ -40,3 +41,24 @@ def test_host_work_runs_between_the_kernels_around_it(isa, rng):
     for count in (5, 1, 300):
         x = rng.standard_normal((count, 301))
         assert_close(run(x), x + 10 * (2 * x[::-1] + 1))
+
+
+@pytest.mark.parametrize(("function", "gates"), [("sigmoid", 301), ("silu", 301), ("sigmoid", 1), ("silu", 7)])
+def test_gates_serve_one_channel_or_a_run(isa, function, gates, rng):
+    x, g = rng.standard_normal((5, 301)), rng.standard_normal((5, gates)) * 4
+    factors = (g if function == "silu" else 1) / (1 + np.exp(-g))
+    run = Recorded(isa, lambda ops, x, g: ops.gate(x, g, function), [301, gates])
+    assert_close(run(x, g), x * factors.repeat(301 // gates, 1))
+
+
+@pytest.mark.parametrize("gains", [43, 301])
+def test_groups_are_normed_apart(isa, gains, store, rng):
+    x, gain = rng.standard_normal((5, 301)), rng.normal(1, 0.3, gains)
+    run = Recorded(isa, lambda ops, x: ops.norm(x, Norm(store.floats(gain), 0.01, 43)), [301])
+    assert_close(run(x), normed(x.reshape(5, 7, 43), gain.reshape(-1, 43)).reshape(5, 301))
+
+
+def test_a_split_repeats_over_heads(isa, rng):
+    x = rng.standard_normal((5, 301), np.float32)
+    run = Recorded(isa, lambda ops, x: ops.split(x, 3, 35, 5)[1], [301])
+    np.testing.assert_array_equal(run(x), x.reshape(5, 7, 43)[..., 3:38].reshape(5, -1))

@@ -39,8 +39,7 @@ def write_plain_gguf(path, metadata, tensors):
 def exported_tensors(model):
     tensors = model.gguf_extra_tensors()
     for weight in model.decoder.weights:
-        order = model.gguf_row_order(weight)
-        tensors[weight.gguf_name] = weight.floats() if order is None else weight.floats()[order]
+        tensors[weight.gguf_name] = model.gguf_weight(weight).floats()
     return tensors
 
 

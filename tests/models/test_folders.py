@@ -13,7 +13,8 @@ from skerry.models import check_config
 from skerry.models.registry import ARCHITECTURES
 from tests.models.editing import ABSENT, edited
 from tests.models.running import TOKENS, assert_same_logits, load, torch_logits
-from tests.models.variants import LLAMA3, VARIANTS, YARN
+from tests.models.variants import VARIANTS
+from tests.models.variants.llama import LLAMA3, YARN
 from tests.tiny import load_reference, reference_logits
 
 

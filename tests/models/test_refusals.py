@@ -12,7 +12,7 @@ from skerry.errors import SkerryError
 from skerry.models import build_model, check_config
 from tests.models.editing import ABSENT, edited, export, exported_tensors, write_plain_gguf
 from tests.models.running import load
-from tests.models.variants import LLAMA3, YARN
+from tests.models.variants.llama import LLAMA3, YARN
 
 
 def with_metadata(checkpoint, changes):

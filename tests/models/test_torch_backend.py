@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from skerry.backends.torch import ops as torch_ops
 from skerry.backends.torch.cache import PagedCache
 from skerry.backends.torch.executor import TorchExecutor
 from skerry.backends.torch.ops import TorchOps
@@ -54,7 +53,7 @@ def test_gradients_without_a_cache_are_those_of_transformers(tiny, variant):
 
 
 def test_a_large_weight_is_decoded_in_tiles(tiny, monkeypatch):
-    monkeypatch.setattr(torch_ops, "_DECODED_AT_ONCE", 192 * 50)
+    monkeypatch.setattr("skerry.backends.torch.ops.products._DECODED_AT_ONCE", 192 * 50)
     assert_same_logits(torch_logits(load(tiny("granite").folder)), tiny("granite").logits)
 
 

@@ -1,3 +1,4 @@
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import pytest
 
 from tests.tiny import save_tiny

@@ -28,8 +28,7 @@ def test_the_file_holds_the_model(folder, tmp_path):
     written = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     assert len(written) == sum(summary.formats.values()) == len(model.decoder.weights)
     for weight in model.decoder.weights:
-        order = model.gguf_row_order(weight)
-        expected = weight.floats() if order is None else weight.floats()[order]
+        expected = model.gguf_weight(weight).floats()
         assert np.linalg.norm(written[weight.gguf_name] - expected) < 0.075 * np.linalg.norm(expected)
     assert reader.fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
     assert reader.fields["general.quantization_version"].contents() == 2

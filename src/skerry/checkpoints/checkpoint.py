@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,10 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * row_bytes(self.format, self.shape[-1])
+
+    def rows(self, first: int, stop: int) -> np.ndarray:
+        size = row_bytes(self.format, self.shape[-1])
+        return replace(self, shape=(stop - first, self.shape[-1]), offset=self.offset + first * size).read()
 
     def read(self) -> np.ndarray:
         """A read-only map of the bytes, as uint8 [*shape[:-1], row bytes]. Dropping it gives the memory back."""

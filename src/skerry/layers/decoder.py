@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from skerry.cache.layout import KeysAndValues
-from skerry.layers.attention import Attention
-from skerry.layers.feedforward import Mlp, RoutedExperts
 from skerry.ops import Linear, Norm, Ops, T
 from skerry.weights import Weight
 
-Part = TypeVar("Part")
+Found = TypeVar("Found")
+
+
+class Layer(Protocol):
+    def forward(self, ops: Ops[T], x: T) -> T: ...
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,9 @@ class Embedding:
 @dataclass(frozen=True)
 class Block:
     attention_norm: Norm
-    attention: Attention
+    attention: Layer
     feedforward_norm: Norm
-    feedforward: Mlp | RoutedExperts
+    feedforward: Layer
     branch_scale: float = 1.0
 
     def forward(self, ops: Ops[T], x: T) -> T:
@@ -47,7 +49,7 @@ class Head:
 @dataclass(frozen=True)
 class Decoder:
     embed: Embedding
-    blocks: tuple[Block, ...]
+    blocks: tuple[Layer, ...]
     head: Head
     context: int  # the longest sequence that the model was made for
 
@@ -77,10 +79,10 @@ class Decoder:
         return self.head.forward(ops, x) if blocks.stop == len(self.blocks) else x
 
 
-def find(tree: object, kind: type[Part]) -> list[Part]:
+def find(tree: object, kind: type[Found]) -> list[Found]:
     """Every distinct `kind` in a tree of layers, in the order of the fields."""
 
-    def walk(node: object) -> Iterator[Part]:
+    def walk(node: object) -> Iterator[Found]:
         if isinstance(node, kind):
             yield node
         elif isinstance(node, tuple):

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from skerry.cache.layout import KeysAndValues
 from skerry.layers.attention import Attention
-from skerry.layers.decoder import Block, Decoder, Embedding, Head
+from skerry.layers.decoder import Block, Decoder, Embedding, Head, Layer
 from skerry.layers.feedforward import Mlp, RoutedExperts
 from skerry.models import hyperparameters as hp
 from skerry.models import names
@@ -15,7 +17,7 @@ from skerry.models.rope import Rope, read_rope
 from skerry.models.settings import Setting, Settings
 from skerry.models.tensors import Tensors
 from skerry.ops import Feedforward, Heads, Linear, Norm, Rotation, Routing
-from skerry.weights import Weight
+from skerry.weights import Weight, computed, picked_rows
 
 _LONGEST_CONTEXT = 1 << 24  # beyond it, neighbouring positions are the same float32
 
@@ -25,7 +27,7 @@ class Builder:
         self.settings = settings
         self.tensors = tensors
         self._gguf_interleaves = gguf_interleaves
-        self.rows_to_interleave: set[Weight] = set()  # when writing GGUF
+        self.gguf_forms: dict[Weight, Callable[[Weight], Weight]] = {}  # how to rearrange weights when writing GGUF
 
     @cached_property
     def width(self) -> int:
@@ -70,7 +72,8 @@ class Builder:
         value = self.linear(names.VALUE, layer, (cached * size, self.width), biased)
         output = self.linear(names.ATTENTION_OUTPUT, layer, (self.width, queries * size), biased)
         if self._gguf_interleaves and not self.settings.is_gguf:
-            self.rows_to_interleave.update(filter(None, (query.weight, query.bias, key.weight, key.bias)))
+            for weight in filter(None, (query.weight, query.bias, key.weight, key.bias)):
+                self.gguf_forms[weight] = self._interleaved
         heads = Heads(queries, KeysAndValues(layer, cached, size), rotation, score_scale or size**-0.5)
         return Attention(query, key, value, output, heads)
 
@@ -85,7 +88,7 @@ class Builder:
         logits = self.linear(router, layer, (routing.experts, self.width))
         return RoutedExperts(logits, routing, self._feedforward(experts, layer, (routing.experts,), False))
 
-    def block(self, layer: int, attention: Attention, feedforward: Mlp | RoutedExperts, scale: float = 1.0) -> Block:
+    def block(self, layer: int, attention: Layer, feedforward: Layer, scale: float = 1.0) -> Block:
         before, between = self.norm(names.ATTENTION_NORM, layer), self.norm(names.FEEDFORWARD_NORM, layer)
         return Block(before, attention, between, feedforward, scale)
 
@@ -95,6 +98,12 @@ class Builder:
         head = Head(self.norm(names.HEAD_NORM, None), Linear(projection, scale=logit_scale))
         context = min(self.settings.get(hp.CONTEXT), _LONGEST_CONTEXT)
         return Decoder(Embedding(table, embedding_scale), blocks, head, context)
+
+    def _interleaved(self, weight: Weight) -> Weight:
+        order = np.arange(weight.shape[0]).reshape(-1, 2, self.head_size // 2).swapaxes(1, 2).ravel()
+        (part,) = weight.parts
+        moved = picked_rows(part, order) if len(weight.shape) > 1 else computed(part, weight.shape, lambda x: x[order])
+        return replace(weight, parts=(moved,))
 
     def _embedding_and_head(self) -> tuple[Weight, Weight]:
         """As in transformers and llama.cpp, a stored head is used even if the config ties it to the embedding."""

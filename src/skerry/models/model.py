@@ -49,11 +49,10 @@ class Model:
                 metadata[f"{self._gguf_name}.{setting.gguf_key}"] = GGUFValue(value, types[type(value)])
         return metadata
 
-    def gguf_row_order(self, weight: Weight) -> np.ndarray | None:
-        """Row i of the GGUF tensor (element i of a bias) is row `order[i]` of the weight. None if they agree."""
-        if weight not in self._builder.rows_to_interleave:
-            return None
-        return np.arange(weight.shape[0]).reshape(-1, 2, self._builder.head_size // 2).swapaxes(1, 2).ravel()
+    def gguf_weight(self, weight: Weight) -> Weight:
+        """The weight as a GGUF file holds it, where llama.cpp's converter rearranges it."""
+        rearrange = self._builder.gguf_forms.get(weight)
+        return rearrange(weight) if rearrange else weight
 
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         """The float32 tensors that a GGUF file holds besides the decoder's weights."""

@@ -1,6 +1,12 @@
-"""The architectures that Skerry runs."""
+"""The architectures that Skerry runs: every file in `architectures`."""
 
-from skerry.models.granitemoe import GRANITE_MOE
-from skerry.models.llama import LLAMA
+import importlib
+import pkgutil
 
-ARCHITECTURES = (GRANITE_MOE, LLAMA)
+from skerry.models import architectures
+from skerry.models.architecture import Architecture
+
+ARCHITECTURES: tuple[Architecture, ...] = tuple(
+    importlib.import_module(f"{architectures.__name__}.{module.name}").ARCHITECTURE
+    for module in pkgutil.iter_modules(architectures.__path__)
+)

@@ -1,7 +1,6 @@
 """Weights cut into pieces that threads encode a little ahead of the writer, so that memory stays bounded."""
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -9,11 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.errors import SkerryError
 from skerry.formats import Format
 from skerry.quantization.encoder import Encoder, UnstorableError
-from skerry.weights import Weight
+from skerry.weights import Part, Weight, row_count
 
 _VALUES_IN_FLIGHT = 6 << 20  # each takes about 12 bytes at the worst
 _PIECES_PER_THREAD = 2
@@ -24,9 +22,8 @@ class Piece:
     """Some rows of a weight."""
 
     weight: Weight
-    part: StoredTensor
+    part: Part
     rows: range  # counted through all of the part's matrices
-    order: np.ndarray | None  # for each row of a written matrix, the stored row that it takes
     encoder: Encoder
 
     @property
@@ -35,29 +32,18 @@ class Piece:
 
     def encode(self) -> np.ndarray:
         try:
-            return self.encoder(self._read())
+            return self.encoder(self.part.rows(self.rows.start, self.rows.stop))
         except UnstorableError as error:
             raise SkerryError(f"The tensor {self.part.name} in {self.part.path} {error}") from None
 
-    def _read(self) -> np.ndarray:
-        stored = self.part.read()  # a map of its own, so the pages are given back with the piece
-        stored = stored.reshape(-1, stored.shape[-1])
-        if self.order is None:
-            return stored[self.rows.start : self.rows.stop]
-        if len(self.weight.shape) == 1:  # a bias, whose elements follow its matrix's rows
-            return np.reshape(stored.reshape(len(self.order), -1)[self.order], (1, -1))
-        matrix, row = np.divmod(np.arange(self.rows.start, self.rows.stop), len(self.order))
-        picked: np.ndarray = stored[matrix * len(self.order) + self.order[row]]
-        return picked
 
-
-def cut(weight: Weight, target: Format, order: np.ndarray | None, threads: int) -> Iterator[Piece]:
+def cut(weight: Weight, target: Format, threads: int) -> Iterator[Piece]:
     encoder = Encoder(weight.format, target)
     step = max(1, _VALUES_IN_FLIGHT // (_PIECES_PER_THREAD * threads * weight.shape[-1]))
     for part in weight.parts:
-        rows = range(math.prod(part.shape[:-1]))
+        rows = range(row_count(part))
         for first in rows[::step]:
-            yield Piece(weight, part, rows[first : first + step], order, encoder)
+            yield Piece(weight, part, rows[first : first + step], encoder)
 
 
 class EncodedWeights:

@@ -24,7 +24,8 @@ def write_quantized(
     threads: int,
     advance: Callable[[int], None],
 ) -> None:
-    pieces = (piece for w, format in plan.items() for piece in cut(w, format, model.gguf_row_order(w), threads))
+    plan = {model.gguf_weight(weight): format for weight, format in plan.items()}
+    pieces = (piece for weight, format in plan.items() for piece in cut(weight, format, threads))
     with ThreadPoolExecutor(threads, "skerry-quantize") as pool:
         encoded = EncodedWeights(pieces, pool, threads, advance)
         tensors = [_as_it_is(name, values) for name, values in model.gguf_extra_tensors().items()]

@@ -7,7 +7,7 @@ import numpy as np
 from skerry.backends.cpu.descriptor import Descriptor
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
-from skerry.backends.cpu.recorder import Recorder
+from skerry.backends.cpu.recording import Recorder
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set
 from skerry.errors import SkerryError

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,10 +10,9 @@ from skerry.backends.cpu.kernels.repack import Repack, repack
 from skerry.backends.cpu.kernels.tiles import round_up, tile_of, tiles_in
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, compile_kernel
-from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.formats import row_bytes
 from skerry.machine import reserve
-from skerry.weights import Weight
+from skerry.weights import Part, Weight, row_count
 
 _MAPPED_BYTES = 32 << 20  # of the file at a time, which bounds both the extra memory and the wait for Ctrl-C
 
@@ -64,22 +63,20 @@ class PackedWeights:
         # Experts that end on a panel's edge lie as one tall matrix does, so a part needs no call for each.
         run = rows if rows % packed.panel_rows else None
         target = int(packed.matrices[0])
-        for piece in _pieces(packed.weight.parts, run, packed.panel_rows):
-            stored, panels = piece.read(), -(-piece.shape[0] // packed.panel_rows)
+        for stored in _pieces(packed.weight.parts, run, packed.panel_rows):
+            panels = -(-len(stored) // packed.panel_rows)
             job = Repack.pack(
-                stored=stored, rows=piece.shape[0], columns=columns, packed=target, panel_bytes=packed.panel_bytes
+                stored=stored, rows=len(stored), columns=columns, packed=target, panel_bytes=packed.panel_bytes
             )
             team.run_kernel(kernel, job, panels)
             target += panels * packed.panel_bytes
 
 
-def _pieces(parts: Sequence[StoredTensor], run: int | None, multiple: int) -> Iterator[StoredTensor]:
+def _pieces(parts: Sequence[Part], run: int | None, multiple: int) -> Iterator[np.ndarray]:
     """The parts' rows in small pieces that never cross the end of a run, and start on a `multiple` within it."""
     for part in parts:
-        total, columns = math.prod(part.shape[:-1]), part.shape[-1]
-        size, length = row_bytes(part.format, columns), run or total
-        most = round_up(max(_MAPPED_BYTES // size, 1), multiple)
-        for start in range(0, total, length):
+        length = run or row_count(part)
+        most = round_up(max(_MAPPED_BYTES // row_bytes(part.format, part.shape[-1]), 1), multiple)
+        for start in range(0, row_count(part), length):
             for first in range(start, start + length, most):
-                count = min(most, start + length - first)
-                yield replace(part, shape=(count, columns), offset=part.offset + first * size)
+                yield part.rows(first, min(first + most, start + length))

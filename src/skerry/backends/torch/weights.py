@@ -3,7 +3,7 @@
 import torch
 
 from skerry.formats.codec import dequantize_with
-from skerry.weights import Weight
+from skerry.weights import Weight, row_count
 
 Index = tuple[int | slice | torch.Tensor, ...]
 
@@ -17,9 +17,9 @@ class TorchWeights:
     def packed(self, weight: Weight) -> torch.Tensor:
         """The stored bytes as uint8 [*shape[:-1], row bytes], read from the file at their first use."""
         if weight not in self._packed:
-            data = torch.empty((len(weight.parts), weight.parts[0].nbytes), dtype=torch.uint8)
+            data = torch.empty((len(weight.parts), weight.nbytes // len(weight.parts)), dtype=torch.uint8)
             for target, part in zip(data.numpy(), weight.parts, strict=True):
-                target[:] = part.read().ravel()
+                target[:] = part.rows(0, row_count(part)).ravel()
             self._packed[weight] = data.view(*weight.shape[:-1], -1).to(self.device)
         return self._packed[weight]
 

@@ -13,13 +13,16 @@ from skerry.backends.cpu.vector import (
     Value,
     Variable,
     address,
+    clip,
     exp,
     f32,
     i32,
     i64,
     integer,
+    minimum,
     real,
 )
+from skerry.ops import Activation
 
 
 class Group(Record):
@@ -68,11 +71,11 @@ class _Item:
         return part.matrices[self.group.expert] + self.panel * part.panel_bytes
 
 
-def matmul(k: Kernel, gated: bool) -> None:
-    """One item is one panel for one group. If gated, the output is silu(part 0) * part 1; else each has its own."""
+def matmul(k: Kernel, gated: Activation | None) -> None:
+    """One item is one panel for one group. If gated, parts 0 and 1 are gate and up, with one output."""
     stage, index = Matmul(k.pointer()), k.integer()
     item, following = _Item(k, stage, index), _Item(k, stage, index + 1)
-    parts = [item.part[offset] for offset in range(1 + gated)]
+    parts = [item.part[offset] for offset in range(2 if gated else 1)]
     upcoming = [*(item.weights(part) for part in parts[1:]), following.weights(following.part)]
     totals = [_multiply(k, stage, item, *pair) for pair in zip(parts, upcoming, strict=True)]
     rows, lanes = panel_rows(k.isa), k.isa.lanes
@@ -83,8 +86,16 @@ def matmul(k: Kernel, gated: bool) -> None:
             values = [
                 (total + token * rows + row).load(lanes) * scale for total, scale in zip(totals, scales, strict=True)
             ]
-            result = values[0] / (exp(-values[0]) + 1.0) * values[1] if gated else values[0]
+            result = _activate(gated, *values) if gated else values[0]
             ((output + token * stride).cast(f32) + row).store(result)
+
+
+def _activate(activation: Activation, gate: Value, up: Value) -> Value:
+    if activation.limit is not None:
+        gate, up = minimum(activation.limit, gate), clip(up, -activation.limit, activation.limit)
+    return (
+        gate / (exp(gate * -activation.sharpness) + 1.0) * (up + activation.up_offset if activation.up_offset else up)
+    )
 
 
 def _multiply(k: Kernel, stage: Matmul, item: _Item, part: Part, upcoming: Value) -> Pointer:

@@ -1,6 +1,7 @@
 """Choosing each token's experts, and sorting the choices so that every expert's tokens lie together."""
 
 from skerry.backends.cpu.kernels.matmul import Group
+from skerry.backends.cpu.kernels.pointwise import sigmoid
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.vector import (
     Kernel,
@@ -16,6 +17,7 @@ from skerry.backends.cpu.vector import (
     maximum,
     where,
 )
+from skerry.ops import ExpertGroups, Routing
 
 _TAKEN = -(2**31)
 
@@ -23,28 +25,69 @@ _TAKEN = -(2**31)
 class Route(Record):
     logits = address()
     logits_stride = integer()
+    bias = address(f32)
     experts = address()
     experts_stride = integer()
     weights = address()
     weights_stride = integer()
 
 
-def route(k: Kernel, experts: int, active: int) -> None:
+def route(k: Kernel, routing: Routing, biased: bool) -> None:
     """One item is one token."""
-    stage, token = Route(k.pointer()), k.integer()
-    logits = (stage.logits + token * stage.logits_stride).cast(f32)
+    stage, token, experts = Route(k.pointer()), k.integer(), routing.experts
+    logits = (stage.logits + token * stage.logits_stride).cast(f32).load(experts)
     chosen = (stage.experts + token * stage.experts_stride).cast(i32)
     weights = (stage.weights + token * stage.weights_stride).cast(f32)
-    # Ranked as integers, so that even NaN gives distinct experts that exist.
-    bits = logits.load(experts).view(i32)
-    ranks = Variable(maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), _TAKEN + 1))
-    numbers = k.constant(i32[experts], range(experts))
-    with k.loop(active) as place:
-        expert = where(ranks.value.equals(ranks.value.max()), numbers, experts).min()
-        ranks.value = where(numbers.equals(expert), _TAKEN, ranks.value)
-        chosen[place], weights[place] = expert, logits[expert]
-    shares = exp(weights.load(active) - weights[0])
-    weights.store(shares / shares.sum())
+    scores = k.scratch(f32, experts)
+    if routing.scores == "sigmoid":
+        scores.store(sigmoid(logits))
+    else:
+        powers = exp(logits - logits.max())
+        scores.store(powers / powers.sum())
+    # Scores can round to the same float where logits differ, so logits rank wherever that means the same.
+    ranks = (
+        scores.load(experts) + stage.bias.load(experts)
+        if biased
+        else scores.load(experts)
+        if routing.groups
+        else logits
+    )
+    candidates = Variable(_ordered(ranks))
+    if routing.groups:
+        candidates.value = where(_in_best_groups(k, ranks, routing.groups), candidates.value, _TAKEN)
+    with k.loop(routing.active) as place:
+        expert = _take_best(k, candidates)
+        chosen[place], weights[place] = expert, scores[expert]
+    shares = weights.load(routing.active)
+    weights.store((shares / (shares.sum() + 1e-20) if routing.normalize else shares) * routing.scale)
+
+
+def _ordered(ranks: Value) -> Value:
+    """Integers in the floats' order, so that even NaN gives distinct experts that exist."""
+    bits = ranks.view(i32)
+    return maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), _TAKEN + 1)
+
+
+def _take_best(k: Kernel, candidates: Variable) -> Value:
+    ranks = candidates.value
+    numbers = k.constant(ranks.type, range(ranks.lanes))
+    best = where(ranks.equals(ranks.max()), numbers, ranks.lanes).min()
+    candidates.value = where(numbers.equals(best), _TAKEN, ranks)
+    return best
+
+
+def _in_best_groups(k: Kernel, ranks: Value, groups: ExpertGroups) -> Value:
+    size, stored, totals = ranks.lanes // groups.count, k.scratch(f32, ranks.lanes), k.scratch(f32, groups.count)
+    stored.store(ranks)
+    with k.loop(groups.count) as group:
+        members = stored + group * size
+        candidates = Variable(_ordered(members.load(size)))
+        best = [members[_take_best(k, candidates)] for _ in range(groups.best)]
+        totals[group] = sum(best[1:], best[0])
+    remaining = Variable(_ordered(totals.load(groups.count)))
+    with k.loop(groups.kept):
+        _take_best(k, remaining)
+    return remaining.value.take([expert // size for expert in range(ranks.lanes)]).equals(_TAKEN)
 
 
 class Sort(Record):

@@ -20,7 +20,13 @@ from skerry.backends.cpu.vector.memory import as_word
 from skerry.disk_cache import cache_folder, source_digest
 
 Parameters = ParamSpec("Parameters")
-_SHARED_SOURCES = ("backends/cpu", "formats", "cache")  # all that a generator may draw on beyond its own folder
+_SHARED_SOURCES = (
+    "backends/cpu/vector",
+    "backends/cpu/kernels",
+    "formats",
+    "cache",
+    "ops",
+)  # all that a generator may draw on beyond its own folder
 _CALLABLE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * ARGUMENTS)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LLVM_LOCK = threading.Lock()  # LLVM's default context serves one thread at a time

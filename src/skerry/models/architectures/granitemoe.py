@@ -5,8 +5,8 @@ from types import MappingProxyType
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
+from skerry.models.architectures import llama
 from skerry.models.builder import Builder
-from skerry.models.llama import LLAMA
 from skerry.models.names import Name, expert_names
 from skerry.models.settings import POSITIVE, Setting
 
@@ -30,12 +30,18 @@ def build(builder: Builder) -> Decoder:
     return builder.decoder(block, settings.get(EMBEDDING_SCALE, 1.0), 1 / settings.get(LOGIT_DIVISOR))
 
 
-GRANITE_MOE = Architecture(
+ARCHITECTURE = Architecture(
     model_type="granitemoe",
     gguf_name="granitemoe",
     build=build,
     gguf_interleaves=True,
     config_defaults=MappingProxyType(
-        {**LLAMA.config_defaults, hp.EXPERTS: 8, hp.ACTIVE_EXPERTS: 2, SCORE_SCALE: 1.0, LOGIT_DIVISOR: 1.0}
+        {
+            **llama.ARCHITECTURE.config_defaults,
+            hp.EXPERTS: 8,
+            hp.ACTIVE_EXPERTS: 2,
+            SCORE_SCALE: 1.0,
+            LOGIT_DIVISOR: 1.0,
+        }
     ),
 )

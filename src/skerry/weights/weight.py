@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from skerry.checkpoints.checkpoint import StoredTensor
-from skerry.formats import Format, dequantize
+from skerry.formats import Format, dequantize, row_bytes
+from skerry.weights.parts import Part, row_count
 
 Role = Literal["embedding", "attention", "router", "expert", "shared_expert", "mlp", "norm", "head"]
 
@@ -22,7 +22,7 @@ class Weight:
     role: Role
     layer: int | None
     shape: tuple[int, ...]  # [size], [rows, columns] or [experts, rows, columns]
-    parts: tuple[StoredTensor, ...]  # the whole weight, or one part for each expert; all of one format
+    parts: tuple[Part, ...]  # the whole weight, or one part for each expert; all of one format
 
     @property
     def format(self) -> Format:
@@ -34,14 +34,13 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
+        return math.prod(self.shape[:-1]) * row_bytes(self.format, self.shape[-1])
 
     def matrices(self) -> Iterator[np.ndarray]:
         """The stored bytes as uint8 [rows, row bytes], once for each expert. A vector is one row."""
         rows = self.shape[-2] if len(self.shape) > 1 else 1
         for part in self.parts:
-            data = part.read()
-            yield from data.reshape(-1, rows, data.shape[-1])
+            yield from (part.rows(first, first + rows) for first in range(0, row_count(part), rows))
 
     def floats(self) -> np.ndarray:
         """The whole weight as float32: for norms and biases, and for tests."""

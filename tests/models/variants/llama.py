@@ -1,4 +1,4 @@
-"""The tiny models that the tests run, as an architecture and changes to its config."""
+"""Llama and Granite, with every position encoding."""
 
 LLAMA3 = {
     "rope_type": "llama3",

@@ -22,7 +22,7 @@ def build(builder: Builder) -> Decoder:
     return builder.decoder(block)
 
 
-LLAMA = Architecture(
+ARCHITECTURE = Architecture(
     model_type="llama",
     gguf_name="llama",
     build=build,

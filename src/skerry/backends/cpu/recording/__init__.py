@@ -1,0 +1,9 @@
+"""The operations for the CPU. Each computes nothing, and records the kernel calls that will."""
+
+from skerry.backends.cpu.recording.attention import AttentionRecorder
+from skerry.backends.cpu.recording.experts import ExpertRecorder
+from skerry.backends.cpu.recording.rows import RowRecorder
+
+
+class Recorder(RowRecorder, ExpertRecorder, AttentionRecorder):
+    pass

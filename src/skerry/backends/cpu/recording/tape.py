@@ -1,0 +1,56 @@
+"""The list of calls under construction, and the ways to get a tensor in the form that a kernel reads."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from skerry.backends.cpu.descriptor import Descriptor, RowSet
+from skerry.backends.cpu.kernels.activations import Encoding, Floats
+from skerry.backends.cpu.kernels.tiles import GROUP, round_up
+from skerry.backends.cpu.packing import PackedWeights
+from skerry.backends.cpu.paged_cache import PagedCache
+from skerry.backends.cpu.program import Buffer, Call, HostCall, Program
+from skerry.backends.cpu.recording.handles import RowPass, Tensor
+from skerry.backends.cpu.vector import InstructionSet
+
+
+class Tape:
+    def __init__(self, isa: InstructionSet, step: Descriptor, weights: PackedWeights, cache: PagedCache) -> None:
+        self._isa, self._step, self._weights, self._cache = isa, step, weights, cache
+        self._calls: list[Call | HostCall | RowPass] = []
+
+    def input(self, width: int) -> Tensor:
+        """A tensor that Python fills before each step."""
+        x = self._new(self._step.tokens, width)
+        self._plain(x).keep()
+        return x
+
+    def finish(self, result: Tensor) -> tuple[Program, Buffer]:
+        buffer = self._plain(result)
+        buffer.keep()
+        return Program([call.call(self._isa) if isinstance(call, RowPass) else call for call in self._calls]), buffer
+
+    def _new(self, rows: RowSet, width: int, dtype: type[np.generic] = np.float32) -> Tensor:
+        """Kernels write whole panels and tiles, so rows have room for the last."""
+        return Tensor(rows, width, Buffer(rows, 4 * round_up(width, GROUP), dtype))
+
+    def _reading(self, x: Tensor) -> RowPass:
+        return RowPass(x.rows, x.width, self._plain(x), x.rows.in_order)
+
+    def _record(self, row_pass: RowPass) -> RowPass:
+        sums = row_pass.residual is not None or row_pass.mix_weights is not None
+        recorded = replace(row_pass, sum=self._new(row_pass.rows, row_pass.width).buffer if sums else None, encoded={})
+        self._calls.append(recorded)
+        return recorded
+
+    def _encoder(self, x: Tensor) -> RowPass:
+        if x.encoder is None:
+            x.encoder = self._record(x.deferred or self._reading(x))
+            x.buffer = x.buffer or x.encoder.sum
+        return x.encoder
+
+    def _plain(self, x: Tensor) -> Buffer:
+        return x.buffer or self._encoded(x, Floats())
+
+    def _encoded(self, x: Tensor, encoding: Encoding) -> Buffer:
+        return self._encoder(x).encode(encoding)

@@ -1,0 +1,36 @@
+"""Operations that read a matrix."""
+
+import torch
+from torch import Tensor
+
+from skerry.backends.torch.ops.step import Step
+from skerry.ops import Feedforward, Linear
+from skerry.weights import Weight
+
+_DECODED_AT_ONCE = 1 << 22  # weights; a large head never exists as floats all at once
+
+
+class ProductOps(Step):
+    def embed(self, table: Weight, scale: float) -> Tensor:
+        tokens = torch.tensor([int(token) for chunk in self.chunks for token in chunk.tokens], device=self.device)
+        return self.weights.floats(table, (tokens,)) * scale
+
+    def linear(self, x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
+        return tuple(self._product(x, linear) for linear in linears)
+
+    def feedforward(self, x: Tensor, feedforward: Feedforward) -> Tensor:
+        return self._gated(x, feedforward)
+
+    def _product(self, x: Tensor, linear: Linear, *expert: int) -> Tensor:
+        rows, columns = linear.weight.shape[-2:]
+        step = max(1, _DECODED_AT_ONCE // columns)
+        tiles = (self.weights.floats(linear.weight, (*expert, slice(row, row + step))) for row in range(0, rows, step))
+        y = torch.cat([x @ tile.T for tile in tiles], -1)
+        return (y + self.weights.floats(linear.bias, expert) if linear.bias else y) * linear.scale
+
+    def _gated(self, x: Tensor, parts: Feedforward, *expert: int) -> Tensor:
+        gate, up = self._product(x, parts.gate, *expert), self._product(x, parts.up, *expert)
+        if (limit := parts.activation.limit) is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        inner = gate * (gate * parts.activation.sharpness).sigmoid() * (up + parts.activation.up_offset)
+        return self._product(inner, parts.down, *expert)

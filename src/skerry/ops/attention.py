@@ -1,0 +1,44 @@
+"""Attention over the paged cache."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from skerry.cache.layout import KeysAndValues
+from skerry.ops.rows import Norm, T
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Rotary position encoding of the first 2 * len(frequencies) channels of each head."""
+
+    frequencies: tuple[float, ...]  # radians per position
+    interleaved: bool  # whether pair i is channels (2i, 2i + 1) and not (i, i + len(frequencies))
+    magnitude: float = 1.0  # multiplies cosines and sines
+
+    def table(self, positions: np.ndarray) -> np.ndarray:
+        """float32 [positions, 2, frequencies]: cosines, then sines. Angles round to float32, as in training."""
+        angles = positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)
+        turns = np.exp(1j * angles.astype(np.float64)) * self.magnitude
+        return np.stack((turns.real, turns.imag), 1).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One attention layer's heads. Query head h reads cached head h // (queries / cache.heads)."""
+
+    queries: int
+    cache: KeysAndValues
+    rotation: Rotation
+    score_scale: float
+    query_norm: Norm | None = None  # over each head, before the rotation
+    key_norm: Norm | None = None
+
+
+class AttentionOps(Protocol[T]):
+    def rotate_and_cache(self, queries: T, keys: T, values: T, heads: Heads) -> T:
+        """Norm and rotate queries and keys, cache keys and values (saturating at float16), and return the queries."""
+
+    def attend(self, queries: T, heads: Heads) -> T:
+        """Causal attention of each token over its own sequence's cache."""

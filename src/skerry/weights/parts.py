@@ -1,0 +1,87 @@
+"""Where a weight's bytes come from: a stored tensor, or something made from stored tensors as it is read."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from skerry.formats import F16, F32, FloatFormat, Format, dequantize
+
+
+class Part(Protocol):
+    """Nothing is read until `rows` is called, and nothing is kept."""
+
+    @property
+    def name(self) -> str:
+        """Of the stored tensor, for messages."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def format(self) -> Format: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def rows(self, first: int, stop: int) -> np.ndarray:
+        """Contiguous uint8 [stop - first, row bytes]. Rows are counted through all the leading axes."""
+
+
+def row_count(part: Part) -> int:
+    return math.prod(part.shape[:-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    name: str
+    path: Path
+    format: Format
+    shape: tuple[int, ...]
+    read: Callable[[int, int], np.ndarray] = field(repr=False)
+
+    def rows(self, first: int, stop: int) -> np.ndarray:
+        return np.ascontiguousarray(self.read(first, stop)).view(np.uint8)
+
+
+def picked_rows(source: Part, picks: np.ndarray) -> Part:
+    """The rows of `source` that `picks` numbers, in the shape of `picks`. They stay in their format."""
+
+    def read(first: int, stop: int) -> np.ndarray:
+        wanted = picks.ravel()[first:stop]
+        lowest = int(wanted.min())
+        picked: np.ndarray = source.rows(lowest, int(wanted.max()) + 1)[wanted - lowest]
+        return picked
+
+    return Derived(source.name, source.path, source.format, (*picks.shape, source.shape[-1]), read)
+
+
+def transposed(source: Part) -> Part:
+    """With its last two axes swapped. Blocks run along rows, so a quantized source becomes F16."""
+    *stack, columns, rows = source.shape
+    format = source.format if isinstance(source.format, FloatFormat) else F16
+
+    def matrix(index: int) -> np.ndarray:
+        stored = source.rows(index * columns, (index + 1) * columns)
+        if format is source.format:
+            return stored.view(f"u{format.block_bytes}").T
+        return dequantize(source.format, stored).astype(np.float16).T
+
+    def read(first: int, stop: int) -> np.ndarray:
+        indices = range(first // rows, (stop - 1) // rows + 1)
+        return np.concatenate([matrix(i)[max(first - i * rows, 0) : stop - i * rows] for i in indices])
+
+    return Derived(source.name, source.path, format, (*stack, rows, columns), read)
+
+
+def computed(source: Part, shape: tuple[int, ...], function: Callable[[np.ndarray], np.ndarray]) -> Part:
+    """`function` of the whole of `source`, as F32 of the given shape. For small tensors such as norms and biases."""
+
+    def read(first: int, stop: int) -> np.ndarray:
+        values = dequantize(source.format, source.rows(0, row_count(source))).reshape(source.shape)
+        return function(values).astype(np.float32).reshape(-1, shape[-1])[first:stop]
+
+    return Derived(source.name, source.path, F32, shape, read)
