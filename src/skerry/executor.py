@@ -17,6 +17,7 @@ class Chunk:
     start: int  # the position of tokens[0]; everything before it is in the cache
     pages: Sequence[int]  # the sequence's pages in order, enough for start + len(tokens)
     outputs: int  # how many of the last tokens need logits
+    slot: int = 0  # where the sequence keeps its recurrent state, if the model has any
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Limits:
     step_tokens: int  # over all chunks of a step
     context: int  # of one sequence
     pages: int  # in the cache
+    slots: int = 0  # sequences that can hold recurrent state at once; 0 for a model that has none
 
 
 class Executor(Protocol):

@@ -7,7 +7,7 @@ from skerry.checkpoints import open_checkpoint
 from skerry.executor import Chunk, Limits
 from skerry.models import build_model
 
-LIMITS = Limits(step_tokens=256, context=512, pages=16)
+LIMITS = Limits(step_tokens=256, context=512, pages=16, slots=4)
 TOKENS = np.random.default_rng(0).integers(0, 331, 150).tolist()
 PAGES = (9, 2, 5)
 PROMPT = Chunk(TOKENS, 0, PAGES, len(TOKENS))

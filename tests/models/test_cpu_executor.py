@@ -17,7 +17,7 @@ def test_a_quantized_model_gives_the_same_bits_whatever_the_batch_chunks_and_thr
     save_tiny(tmp_path, "granitemoe", hidden_size=256, max_position_embeddings=1024)
     decoder = load(skerry.quantize(tmp_path, tmp_path / "model.gguf", scheme="Q4_K_M", progress=False).path).decoder
     assert {weight.format.name for weight in decoder.weights} == {"F32", "Q4_K", "Q6_K", "Q5_0", "Q8_0"}
-    limits, rng = Limits(700, 1024, 32), np.random.default_rng(0)
+    limits, rng = Limits(700, 1024, 32, 4), np.random.default_rng(0)
     tokens, other = rng.integers(0, 331, (2, 600)).tolist()
     with closing(CpuExecutor(decoder, limits, threads=1)) as executor:
         whole = executor.run([Chunk(tokens, 0, range(10), 600)]).copy()
@@ -25,7 +25,7 @@ def test_a_quantized_model_gives_the_same_bits_whatever_the_batch_chunks_and_thr
         with closing(CpuExecutor(decoder, limits, threads=threads)) as executor:
             start = 0
             for count in (1, 254, 3, 1, 7, 250, 1, 1, 82):
-                neighbours = [Chunk(other[: rng.integers(1, 40)], 0, [page], 0) for page in range(rng.integers(4))]
+                neighbours = [Chunk(other[: rng.integers(1, 40)], 0, [i], 0, i + 1) for i in range(rng.integers(4))]
                 chunk = Chunk(tokens[start : start + count], start, range(31, 21, -1), count)
                 np.testing.assert_array_equal(executor.run([*neighbours, chunk]), whole[start : start + count])
                 start += count

@@ -33,9 +33,9 @@ def test_inside_a_ragged_batch(tiny, make_executor, variant):
     executor, ours = make_executor(load(tiny(variant).folder).decoder), tiny(variant).logits
     other = TOKENS[:70:-1]
     theirs = reference_logits(tiny(variant).reference, other)
-    first = [Chunk(other[:-1], 0, (0, 15), 2), Chunk([7] * 9, 0, (1,), 0), Chunk(TOKENS[:60], 0, PAGES, 1)]
+    first = [Chunk(other[:-1], 0, (0, 15), 2, 3), Chunk([7] * 9, 0, (1,), 0, 1), Chunk(TOKENS[:60], 0, PAGES, 1)]
     assert_same_logits(executor.run(first), np.concatenate([theirs[-3:-1], ours[59:60]]))
-    second = [Chunk(TOKENS[60:], 60, PAGES, 90), Chunk(other[-1:], len(other) - 1, (0, 15), 1)]
+    second = [Chunk(TOKENS[60:], 60, PAGES, 90), Chunk(other[-1:], len(other) - 1, (0, 15), 1, 3)]
     assert_same_logits(executor.run(second), np.concatenate([ours[60:], theirs[-1:]]))
 
 
