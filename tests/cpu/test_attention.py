@@ -6,21 +6,27 @@ from skerry.executor import Chunk
 from skerry.ops import Heads, Norm, Rotation
 from tests.cpu.harness import Recorded, assert_close
 
-# cached heads, group, head size, rotated pairs, interleaved, normed
+# cached heads, group, head size, rotated pairs, interleaved, normed, window, sinks
 SHAPES = [
     (2, 2, 64, 32, False, False),
     (3, 3, 22, 7, True, True),
     (1, 7, 80, 19, False, True),
     (2, 1, 128, 64, True, False),
+    (2, 2, 64, 32, False, False, 37, True),
+    (2, 2, 64, 32, False, False, 300, False),
+    (2, 2, 64, 32, False, False, None, True),
 ]
 
 
 class Layer:
-    def __init__(self, store, rng, cached, group, size, pairs, interleaved, normed):
+    def __init__(self, store, rng, cached, group, size, pairs, interleaved, normed, window=None, sinks=False):
         self.gains = rng.normal(1, 0.3, (2, size)) if normed else None
         norms = [Norm(store.floats(gain), 0.01) for gain in self.gains] if normed else []
         rotation = Rotation(tuple(300.0 ** (-np.arange(pairs) / pairs)), interleaved, 1.1)
-        self.heads = Heads(cached * group, KeysAndValues(0, cached, size), rotation, 0.25, *norms)
+        sinks = store.floats(rng.normal(2, 3, cached * group)) if sinks else None
+        self.heads = Heads(
+            cached * group, KeysAndValues(0, cached, size), rotation, 0.25, *norms, window=window, sinks=sinks
+        )
         self.widths = [cached * group * size, cached * size, cached * size]
 
     def inputs(self, rng, tokens):
@@ -50,8 +56,12 @@ class Layer:
             for x in (keys, values)
         )
         scores = queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * heads.score_scale
-        weights = np.exp(np.where(np.tri(len(keys), dtype=bool), scores - scores.max(-1, keepdims=True), -np.inf))
-        mixed = weights / weights.sum(-1, keepdims=True) @ values.swapaxes(0, 1)
+        visible = np.tri(len(keys), dtype=bool) & ~np.tri(len(keys), k=-(heads.window or len(keys)), dtype=bool)
+        scores = np.where(visible, scores, -np.inf)
+        sinks = heads.sinks.floats()[:, None, None] if heads.sinks else -np.inf
+        mixed = np.exp(scores - np.logaddexp(np.logaddexp.reduce(scores, -1, keepdims=True), sinks)) @ values.swapaxes(
+            0, 1
+        )
         return mixed.swapaxes(0, 1).reshape(len(keys), -1)
 
 
@@ -81,3 +91,16 @@ def test_keys_and_values_beyond_float16_saturate(isa, store, rng):
     queries, keys, values = layer.inputs(rng, 9)
     keys[:, 31], queries[:, 31], queries[:, 63], values[:, 5] = 1e5, 0, 0, -1e5
     assert_close(layer.record(isa, threads=1)(queries, keys, values), layer.expected(queries, keys, values), 1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES[-3:], ids=str)
+def test_the_torch_backend_has_the_same_windows_and_sinks(shape, store, rng):
+    torch = pytest.importorskip("torch")
+    from skerry.backends.torch.ops import TorchOps
+    from skerry.backends.torch.weights import TorchWeights
+
+    layer = Layer(store, rng, *shape)
+    inputs = layer.inputs(rng, 330)
+    ops = TorchOps(TorchWeights(torch.device("cpu")), [Chunk([0] * 330, 0, (), 0)])
+    mixed = ops.attend(ops.rotate_and_cache(*map(torch.from_numpy, inputs), layer.heads), layer.heads)
+    assert_close(mixed.numpy(), layer.expected(*inputs), 5e-3)

@@ -7,6 +7,7 @@ import numpy as np
 
 from skerry.cache.layout import KeysAndValues
 from skerry.ops.rows import Norm, T
+from skerry.weights import Weight
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Heads:
     score_scale: float
     query_norm: Norm | None = None  # over each head, before the rotation
     key_norm: Norm | None = None
+    window: int | None = None  # a token sees itself and the window - 1 tokens before it
+    sinks: Weight | None = None  # for each query head, an unscaled score that joins the softmax and has no value
 
 
 class AttentionOps(Protocol[T]):

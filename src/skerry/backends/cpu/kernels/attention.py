@@ -42,6 +42,8 @@ class Attend(Paged):
     output = address()
     output_stride = integer()
     score_scale = real()
+    window = integer()
+    sinks = address(f32)  # or null
     sections = address(i64)  # items for each head and span: 1, or one for each section of the longest context
     partials = address(f32)  # a softmax state for each item
     arrivals = address(i64)  # zero between stages
@@ -66,7 +68,8 @@ def attend(k: Kernel, group: int, head_size: int, span_tokens: int) -> None:
     index, share = item // shares, item % shares
     head, span = stage.head_and_span(index)
     rows, floats = span.count * group, state_floats(span_tokens * group, head_size)
-    sections = (span.position + span.count + (SECTION_TOKENS - 1)) // SECTION_TOKENS
+    first_section = maximum(span.position + 1 - stage.window, 0) // SECTION_TOKENS
+    sections = (span.position + span.count + (SECTION_TOKENS - 1)) // SECTION_TOKENS - first_section
     shared = (shares > 1) & (sections > 1)
     with k.when(share >= sections):
         k.give()
@@ -82,10 +85,15 @@ def attend(k: Kernel, group: int, head_size: int, span_tokens: int) -> None:
 
     merged, own = space.take(f32, floats), space.take(f32, floats)
     _clear(k, merged, rows, head_size)
+    with k.when(stage.sinks.address.differs(0)), k.loop(rows) as row:
+        softmax = _Softmax(merged, row, head_size)
+        softmax.largest[0], softmax.denominators[0] = maximum(_LOWEST, stage.sinks[head * group + row % group]), 1.0
     state = Pointer.at(where(shared, (stage.partials + item * floats).address, own.address), f32)
     with k.loop(share, where(shared, share + 1, sections)) as section:
         _clear(k, state, rows, head_size)
-        _Section(k, space, stage, span, head, group, head_size, span_tokens).run(section, queries, state)
+        _Section(k, space, stage, span, head, group, head_size, span_tokens).run(
+            first_section + section, queries, state
+        )
         with k.when(~shared):
             _merge(k, merged, state, rows, head_size)
     with k.when(shared):
@@ -142,7 +150,8 @@ class _Section:
         k, size, rows = self._k, self._size, self._count * self._group
         last_page = (self._position + self._count - 1) // PAGE_TOKENS
         first_page = section * (SECTION_TOKENS // PAGE_TOKENS)
-        with k.loop(first_page, minimum(first_page + SECTION_TOKENS // PAGE_TOKENS, last_page + 1)) as page:
+        stop_page = minimum(first_page + SECTION_TOKENS // PAGE_TOKENS, last_page + 1)
+        with k.loop(maximum(first_page, (self._position + 1 - self._stage.window) // PAGE_TOKENS), stop_page) as page:
             keys = self._stage.keys(self._pages[page], self._head, size)
             next_keys = self._stage.keys(self._pages[minimum(page + 1, last_page)], self._head, size)
             values, start = values_after(keys, size), page * PAGE_TOKENS
@@ -176,9 +185,11 @@ class _Section:
         """Turn a row's scores into weights, and note by how much the earlier pages' sums must shrink."""
         k, lanes = self._k, self._k.isa.lanes
         places = {first: self._scores + row * PAGE_TOKENS + first for first in range(0, PAGE_TOKENS, lanes)}
-        with k.when(last_visible < PAGE_TOKENS - 1):
+        first_visible = maximum(last_visible + 1 - self._stage.window, 0)
+        with k.when((last_visible < PAGE_TOKENS - 1) | (first_visible > 0)):
             for first, place in places.items():
-                visible = k.constant(i32[lanes], range(first, first + lanes)) <= last_visible.to(i32)
+                slots = k.constant(i32[lanes], range(first, first + lanes))
+                visible = (slots >= first_visible.to(i32)) & (slots <= last_visible.to(i32))
                 place.store(where(visible, place.load(lanes), -math.inf))
         before = softmax.largest[0]
         largest = maximum(places[0].load(PAGE_TOKENS).max(), before)

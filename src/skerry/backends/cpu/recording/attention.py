@@ -8,6 +8,8 @@ from skerry.backends.cpu.recording.tape import Tape
 from skerry.backends.cpu.vector import compile_kernel
 from skerry.ops import Heads
 
+_ENDLESS = 1 << 40  # a window that no context fills
+
 
 class AttentionRecorder(Tape):
     def rotate_and_cache(self, queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
@@ -45,6 +47,8 @@ class AttentionRecorder(Tape):
             queries=self._plain(queries),
             output=self._plain(output),
             score_scale=heads.score_scale,
+            window=min(heads.window or _ENDLESS, _ENDLESS),
+            sinks=heads.sinks.floats() if heads.sinks else 0,
             sections=step.sections,
             partials=self._cache.partials,
             arrivals=self._cache.arrivals,

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from skerry.backends.torch.ops.rows import RowOps
 from skerry.ops import Heads, Rotation
@@ -22,8 +22,15 @@ class AttentionOps(RowOps):
         for new, entries in zip(asking, self.cache.read(heads.cache, self.chunks), strict=True):
             keys, values = entries.permute(1, 2, 0, 3)[:, None]  # each [1, heads, tokens, head size]
             visible = new.new_ones((len(new), len(entries)), dtype=torch.bool).tril(len(entries) - len(new))
+            if heads.window and heads.window < len(entries):
+                visible = visible.triu(len(entries) - len(new) + 1 - heads.window)
+            mask = visible
+            if heads.sinks:  # one more token, of zeros, whose score comes from the mask alone
+                sinks = self.weights.floats(heads.sinks)[:, None, None].expand(-1, len(new), 1)
+                mask = torch.cat((visible.float().log().expand(heads.queries, -1, -1), sinks), -1)
+                keys, values = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1))
             result = scaled_dot_product_attention(
-                new.transpose(0, 1)[None], keys, values, visible, scale=heads.score_scale, enable_gqa=True
+                new.transpose(0, 1)[None], keys, values, mask, scale=heads.score_scale, enable_gqa=True
             )
             mixed.append(result[0].transpose(0, 1).flatten(1))
         return torch.cat(mixed)
