@@ -12,8 +12,8 @@ from skerry.backends.torch.executor import TorchExecutor
 from skerry.backends.triton.executor import TritonExecutor
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits
-from tests.gpu.comparison import DEVICE, MODEL, ON_GPU, assert_close, needs_gpu
-from tests.gpu.random_models import Sizes, random_decoder
+from tests.gpu.comparison import DEVICE, MODEL, ON_GPU, assert_close, assert_mostly_close, needs_gpu
+from tests.gpu.random_models import QWEN3_30B_A3B, Sizes, random_decoder
 
 LIMITS = Limits(step_tokens=96, context=512, pages=400)
 DENSE = (
@@ -53,6 +53,17 @@ def test_a_dense_model_in_two_ranges_of_blocks(weights):
     assert decoder.blocks[1].attention.query not in first.resident.projections
     for chunks in steps():
         assert_close(second.run(chunks, first.run(chunks)), reference.run(chunks), MODEL)
+
+
+@needs_gpu
+def test_blocks_of_a_large_model_that_picks_8_of_128_experts(weights):
+    decoder = random_decoder(weights, replace(QWEN3_30B_A3B, layers=2))
+    tokens = np.random.default_rng(0).integers(decoder.vocabulary, size=104).tolist()
+    chunks = [Chunk(tokens[:96], 0, [1, 0], 96), *(Chunk([tokens[at]], at, [1, 0], 1) for at in range(96, 104))]
+    executors = TritonExecutor(decoder, LIMITS), TorchExecutor(decoder, LIMITS, device=DEVICE)
+    ours, reference = (np.concatenate([executor.run([chunk]) for chunk in chunks]) for executor in executors)
+    assert_mostly_close(ours, reference)
+    assert_close(ours[96:], reference[96:], 10 * MODEL)
 
 
 @needs_gpu

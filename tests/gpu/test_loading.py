@@ -4,18 +4,11 @@ import numpy as np
 import pytest
 
 import skerry
-from tests.gpu.comparison import MODEL, assert_close, needs_gpu
+from tests.gpu.comparison import MODEL, assert_close, assert_mostly_close, needs_gpu
 from tests.tiny import reference_logits, save_tiny
 
 pytestmark = needs_gpu
 TOKENS = np.random.default_rng(0).integers(331, size=150).tolist()
-
-
-def assert_mostly_close(logits, reference):
-    """Rounding may swap two experts that nearly tie, which moves a few tokens' logits by more than rounding."""
-    errors = np.linalg.norm(logits - reference, axis=1) / np.linalg.norm(reference, axis=1)
-    assert np.median(errors) < MODEL
-    assert np.mean(logits.argmax(1) == reference.argmax(1)) > 0.95
 
 
 @pytest.mark.parametrize("architecture", ["llama", "granitemoe"])

@@ -54,6 +54,7 @@ def test_fused_products_each_have_their_own_format_and_height(weights, tokens):
 
 
 @pytest.mark.parametrize("tokens", [4, 8])
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter, in a sigmoid that comes to 0
 def test_huge_tiny_and_zero_activations(weights, tokens):
     feedforward, x = weights.feedforward(("Q8_0", "Q4_0", "Q5_0"), 32, 32), activations(tokens, 32)
     x[0] *= 1e5

@@ -34,6 +34,8 @@ class Recording:
 class TritonExecutor(TorchExecutor):
     """`limits.pages` is lowered to what the GPU has room for, though never below one whole context."""
 
+    _latest_ops: TritonOps
+
     def __init__(self, decoder: Decoder, limits: Limits, blocks: range | None = None, device: str = "cuda") -> None:
         self.device = open_device(device)
         super().__init__(decoder, limits, blocks, self.device)
