@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from skerry.errors import SkerryError
-from skerry.formats import Format, row_bytes
+from skerry.formats import FloatFormat, Format, row_bytes
 
 Stamp = tuple[int, int]
 
@@ -18,6 +18,11 @@ Stamp = tuple[int, int]
 def stamp_of(status: os.stat_result) -> Stamp:
     """Tells a file from a later one of the same name. Inode numbers are left out: some network mounts vary them."""
     return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class RawType(FloatFormat):
+    """Integers or 8-bit floats that are no weight by themselves: codes, zero points, indices. No kernel takes them."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from skerry.errors import SkerryError
 
 CONFIG = "config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_QUANTIZATION_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
 
 
 def _loose_safetensors(files: Collection[str]) -> list[str]:
@@ -37,14 +38,12 @@ def not_a_model(place: object, files: Collection[str]) -> SkerryError:
     )
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise SkerryError(
-            f"{path} has a quantization_config ({method or 'unnamed method'}), which is not supported. "
-            "Use the unquantized model with --scheme, or a GGUF file."
-        )
+def read_config(files: Collection[str], locate: Callable[[str], Path]) -> dict[str, Any]:
+    """config.json, with a quantization_config even where the quantizer left that in a file of its own."""
+    config = read_json(locate(CONFIG))
+    for name, method in _QUANTIZATION_FILES:
+        if name in files and not config.get("quantization_config"):
+            config["quantization_config"] = {"quant_method": method} | read_json(locate(name))
     return config
 
 
@@ -77,7 +76,7 @@ def weight_files(place: object, files: Collection[str], locate: Callable[[str], 
 
 def open_huggingface(folder: Path, files: Collection[str]) -> Checkpoint:
     """`files` are the names in the folder, and satisfy `holds_safetensors`."""
-    config = read_config(folder / CONFIG)
+    config = read_config(files, folder.joinpath)
     tensors: dict[str, StoredTensor] = {}
     for name, expected in weight_files(folder, files, folder.joinpath).items():
         if not (folder / name).exists():

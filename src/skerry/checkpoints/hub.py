@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.checkpoints import hub_client
-from skerry.checkpoints.folder import CONFIG, holds_safetensors, not_a_model, read_config, weight_files
+from skerry.checkpoints.folder import holds_safetensors, not_a_model, read_config, weight_files
 from skerry.checkpoints.gguf_names import choose_model, gguf_models, shard_names
 from skerry.checkpoints.hub_cache import HubCache
 from skerry.errors import SkerryError
@@ -54,7 +54,7 @@ def _gather(
         return first
     if not holds_safetensors(files):
         raise not_a_model(repository, files)
-    config = read_config(fetch(CONFIG))
+    config = read_config(files, fetch)
     if check_config:
         check_config(config)
     for name in _text_files(files):

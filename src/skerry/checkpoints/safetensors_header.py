@@ -4,7 +4,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from skerry.checkpoints.checkpoint import StoredTensor
+from skerry.checkpoints.checkpoint import RawType, StoredTensor
 from skerry.checkpoints.reading import (
     MAX_HEADER_BYTES,
     check_shape,
@@ -17,7 +17,13 @@ from skerry.checkpoints.reading import (
 from skerry.errors import SkerryError
 from skerry.formats import BF16, F16, F32
 
-_DTYPES = MappingProxyType({"F32": F32, "F16": F16, "BF16": BF16})
+_RAW_TYPES = (
+    *(RawType(f"I{bits}", bits // 8, f"int{bits}", 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)),
+    RawType("U8", 1, "uint8", 255),
+    RawType("F8_E4M3", 1, "float8_e4m3fn", 448),
+    RawType("F8_E8M0", 1, "float8_e8m0fnu", 2.0**127),
+)
+_DTYPES = MappingProxyType({format.name: format for format in (F32, F16, BF16, *_RAW_TYPES)})
 _MAX_DIMENSIONS = 8
 
 
@@ -33,7 +39,7 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
             if dtype not in _DTYPES:
                 raise SkerryError(
                     f"{path} stores tensor {name!r} as {dtype}, which is not supported. "
-                    f"Use the model's unquantized weights ({', '.join(_DTYPES)}) or a GGUF file."
+                    f"Use a GGUF file, or weights with only these types: {', '.join(_DTYPES)}."
                 )
             tensor = StoredTensor(name, _DTYPES[dtype], tuple(shape) or (1,), path, data_start + begin)
             check_shape(tensor)
