@@ -103,7 +103,7 @@ def test_bad_folder_is_refused(tmp_path, change, message):
         (WEIGHTS[:-1], "truncated"),
         (WEIGHTS[:20], "truncated"),
         (b"\xff" * 64, "header claims"),
-        (raw_safetensors({"w": entry("I32")}), "'w' as I32.*BF16"),
+        (raw_safetensors({"w": entry("C64")}), "'w' as C64.*BF16"),
         (raw_safetensors({"w": entry("F8_E5M2", [8])}), "'w' as F8_E5M2"),
         (raw_safetensors({"w": entry(shape=[3])}), "8 bytes"),
         (raw_safetensors({"w": entry(shape=[0], offsets=[0, 0])}), "empty shape"),
