@@ -1,23 +1,62 @@
 import gguf
 import numpy as np
 import pytest
+import torch
 
 from skerry.errors import SkerryError
-from skerry.formats import FORMATS, BlockFormat, dequantize, format_named, pack, unpack
-from tests.blocks import random_stored
+from skerry.formats import (
+    BF16,
+    F16,
+    F32,
+    FORMATS,
+    GGUF_FORMATS,
+    BlockFormat,
+    GroupedFormat,
+    dequantize,
+    format_named,
+    grouped_rows,
+    pack,
+    unpack,
+)
+from skerry.formats.codec import dequantize_with
+from tests.blocks import act_order, random_grouped, random_stored
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_decodes_as_the_gguf_package_does(name):
-    format, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
+    format, kind = GGUF_FORMATS[name], gguf.GGMLQuantizationType[name]
     assert (format.block, format.block_bytes) == gguf.GGML_QUANT_SIZES[kind]
     stored = random_stored(format, 7, 512, np.random.default_rng(0))
     np.testing.assert_array_equal(dequantize(format, stored), gguf.dequantize(stored, kind))
+    np.testing.assert_array_equal(dequantize_with(torch, format, torch.tensor(stored)), gguf.dequantize(stored, kind))
 
 
-@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if isinstance(format, BlockFormat)])
+@pytest.mark.parametrize(
+    "format",
+    [
+        GroupedFormat("int2", 100, 16, F16, zero_points=True),
+        GroupedFormat("int3", 301, 48, BF16, zero_points=True, column_groups=act_order(301, 48, 0)),
+        GroupedFormat("int4", 96, 128, F32),
+        GroupedFormat("int8", 33, 7, F32, zero_points=True),
+        GroupedFormat("e4m3", 301, 128, F32),
+    ],
+    ids=lambda format: format.name,
+)
+def test_grouped_rows_decode_to_scale_times_level(format):
+    stored, expected = random_grouped(format, 7, np.random.default_rng(0))
+    np.testing.assert_array_equal(dequantize(format, stored), expected.astype(np.float32))
+    np.testing.assert_array_equal(dequantize_with(torch, format, torch.tensor(stored)), expected.astype(np.float32))
+
+
+def test_every_e4m3_code_is_what_torch_makes_of_it():
+    format, codes = GroupedFormat("e4m3", 256, 256, F32), np.arange(256, dtype=np.uint8)[None]
+    values = dequantize(format, grouped_rows(format, codes, np.ones(1, np.float32)))
+    np.testing.assert_array_equal(values, torch.tensor(codes).view(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize("name", [name for name, format in GGUF_FORMATS.items() if isinstance(format, BlockFormat)])
 def test_packing_restores_every_bit(name):
-    format = FORMATS[name]
+    format = GGUF_FORMATS[name]
     stored = random_stored(format, 7, 512, np.random.default_rng(1))
     np.testing.assert_array_equal(pack(format, unpack(format, stored)).reshape(stored.shape), stored)
 

@@ -1,23 +1,40 @@
 """What the bits mean: each number format as a description, and a reference codec driven by it."""
 
-from skerry.formats.codec import Blocks, dequantize, pack, unpack
-from skerry.formats.description import BlockFormat, Field, FloatFormat, Format, Plane, bits_per_weight, row_bytes
-from skerry.formats.ggml import BF16, F16, F32, FORMATS, format_named
+from skerry.formats.codec import Blocks, dequantize, grouped_rows, pack, unpack
+from skerry.formats.description import (
+    BlockFormat,
+    Field,
+    FloatFormat,
+    Format,
+    GridFormat,
+    GroupedFormat,
+    InputRounding,
+    Plane,
+    bits_per_weight,
+    row_bytes,
+)
+from skerry.formats.ggml import BF16, F16, F32, FORMATS, GGUF_FORMATS, MXFP4, format_named
 
 __all__ = [
     "BF16",
     "F16",
     "F32",
     "FORMATS",
+    "GGUF_FORMATS",
+    "MXFP4",
     "BlockFormat",
     "Blocks",
     "Field",
     "FloatFormat",
     "Format",
+    "GridFormat",
+    "GroupedFormat",
+    "InputRounding",
     "Plane",
     "bits_per_weight",
     "dequantize",
     "format_named",
+    "grouped_rows",
     "pack",
     "row_bytes",
     "unpack",

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from skerry.formats.description import BlockFormat, Field, FloatFormat, Format
+from skerry.formats.description import BlockFormat, Field, FloatFormat, Format, GridFormat, GroupedFormat
+from skerry.formats.grids import grid_codes
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,20 @@ class Blocks:
     """Blocks in the canonical form, one on each row of every array. Fields hold their unsigned elements."""
 
     codes: np.ndarray  # uint8 [blocks, block]
-    d: np.ndarray  # float16 [blocks, 1]
+    d: np.ndarray  # float16 [blocks, 1], or uint8 if it is an exponent
     dmin: np.ndarray | None = None  # float16 [blocks, 1]
     scales: np.ndarray | None = None  # uint8 [blocks, sub-blocks]
     mins: np.ndarray | None = None  # uint8 [blocks, sub-blocks]
 
 
-def _read_field(arrays: ModuleType, field: Field, stored: Any) -> Any:
-    elements = arrays.zeros((len(stored), field.count), dtype=arrays.uint8, device=stored.device)
+def read_field(arrays: ModuleType, field: Field, stored: Any) -> Any:
+    dtype = arrays.uint8 if field.bits <= 8 else arrays.int32
+    elements = arrays.zeros((len(stored), field.count), dtype=dtype, device=stored.device)
     below = 0
     for plane in field.planes:
         byte, shift = np.divmod(plane.positions, 8)
         shifted = stored[:, byte] >> arrays.asarray(shift.astype(np.uint8), device=stored.device)
-        elements |= (shifted & (1 << plane.width) - 1) << below
+        elements |= arrays.asarray(shifted & (1 << plane.width) - 1, dtype=dtype, device=stored.device) << below
         below += plane.width
     return elements ^ field.stored_flip
 
@@ -51,11 +53,11 @@ def unpack(format: BlockFormat, data: np.ndarray, arrays: ModuleType = np) -> Bl
         return halves[:, None]
 
     return Blocks(
-        codes=_read_field(arrays, format.codes, stored),
-        d=half(format.d_offset),
+        codes=read_field(arrays, format.codes, stored),
+        d=stored[:, format.d_offset, None] if format.d_is_exponent else half(format.d_offset),
         dmin=None if format.dmin_offset is None else half(format.dmin_offset),
-        scales=_read_field(arrays, format.scales, stored) if format.scales else None,
-        mins=_read_field(arrays, format.mins, stored) if format.mins else None,
+        scales=read_field(arrays, format.scales, stored) if format.scales else None,
+        mins=read_field(arrays, format.mins, stored) if format.mins else None,
     )
 
 
@@ -67,7 +69,24 @@ def pack(format: BlockFormat, blocks: Blocks) -> np.ndarray:
             _write_field(field, elements, stored)
     for offset, halves in ((format.d_offset, blocks.d), (format.dmin_offset, blocks.dmin)):
         if offset is not None and halves is not None:
-            stored[:, offset : offset + 2] = halves.view(np.uint8)
+            stored[:, offset : offset + halves.itemsize] = halves.view(np.uint8)
+    return stored
+
+
+def grouped_rows(
+    format: GroupedFormat, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None
+) -> np.ndarray:
+    """Stored rows, as uint8 [rows, row bytes]. Any argument may be a transposed view.
+
+    `codes` is [rows, any], of any type whose bytes are each row's stream of bits. `scales` holds the bits of
+    `format.scale` in any type of that size, and `zeros` holds numbers. Both broadcast to [rows, groups].
+    """
+    stored = np.zeros((len(codes), format.block_bytes), np.uint8)
+    stream = np.ascontiguousarray(codes).view(np.uint8)
+    stored[:, : stream.shape[1]] = stream
+    stored[:, format.scales_offset : format.zeros_offset].view(scales.dtype)[:] = scales
+    if zeros is not None:
+        stored[:, format.zeros_offset :] = zeros
     return stored
 
 
@@ -79,26 +98,88 @@ def dequantize(format: Format, data: np.ndarray) -> np.ndarray:
 
 def dequantize_with(arrays: ModuleType, format: Format, data: Any) -> Any:
     """`dequantize` for an array of the library `arrays`, which is NumPy or torch."""
-
-    def floats(values: Any) -> Any:
-        return arrays.asarray(values, dtype=arrays.float32, device=data.device, copy=True)
-
     if isinstance(format, FloatFormat):
         if format.dtype == "bfloat16":  # the top half of a float32; ml_dtypes would add 0.4 s to every launch
             return (arrays.asarray(data.view(arrays.int16), dtype=arrays.int32, device=data.device) << 16).view(
                 arrays.float32
             )
-        return floats(data.view(getattr(arrays, format.dtype)))
-    blocks = unpack(format, data, arrays)
-    step = floats(blocks.d)
-    if format.scales:
-        step = step * (floats(blocks.scales) - format.scales.zero)
-    if format.codebook:
-        levels = floats(format.codebook)[arrays.asarray(blocks.codes, dtype=arrays.int32, device=data.device)]
+        return arrays.asarray(
+            data.view(getattr(arrays, format.dtype)), dtype=arrays.float32, device=data.device, copy=True
+        )
+    decoder = _Decoder(arrays, data.reshape(-1, format.block_bytes))
+    if isinstance(format, BlockFormat):
+        values = decoder.blocks(format)
     else:
-        levels = floats(blocks.codes) - format.codes.zero
-    values = levels.reshape(len(step), -1, format.sub_block) * step[..., None]
-    if blocks.dmin is not None:
-        low = format.min_sign * floats(blocks.dmin)
-        values += (low if blocks.mins is None else low * blocks.mins)[..., None]
+        values = decoder.grid(format) if isinstance(format, GridFormat) else decoder.grouped(format)
     return values.reshape(*data.shape[:-1], -1)
+
+
+def _e4m3_values() -> np.ndarray:
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    magnitudes = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+    magnitudes[-1] = np.nan
+    return np.concatenate([magnitudes, -magnitudes])
+
+
+class _Decoder:
+    """Turns uint8 [blocks, block bytes] into float32 with a block on each row."""
+
+    def __init__(self, arrays: ModuleType, stored: Any) -> None:
+        self._arrays, self._stored = arrays, stored
+
+    def _as(self, dtype: str, values: Any) -> Any:
+        return self._arrays.asarray(values, dtype=getattr(self._arrays, dtype), device=self._stored.device)
+
+    def _floats(self, values: Any) -> Any:
+        return self._as("float32", values)
+
+    def _look_up(self, table: Any, indices: Any) -> Any:
+        return self._floats(table)[self._as("int32", indices)]
+
+    def _read(self, field: Field) -> Any:
+        return read_field(self._arrays, field, self._stored)
+
+    def blocks(self, format: BlockFormat) -> Any:
+        blocks, floats = unpack(format, self._stored, self._arrays), self._floats
+        step = self._look_up(2.0 ** np.arange(-128, 128), blocks.d) if format.d_is_exponent else floats(blocks.d)
+        if format.scales:
+            step = step * (floats(blocks.scales) - format.scales.zero)
+        if format.codebook:
+            levels = self._look_up(format.codebook, blocks.codes)
+        else:
+            levels = floats(blocks.codes) - format.codes.zero
+        values = levels.reshape(len(step), -1, format.sub_block) * step[..., None]
+        if blocks.dmin is not None:
+            low = format.min_sign * floats(blocks.dmin)
+            values += (low if blocks.mins is None else low * blocks.mins)[..., None]
+        return values
+
+    def grid(self, format: GridFormat) -> Any:
+        count, signs = len(self._stored), self._read(format.signs)
+        if format.omits_signs:
+            signs = signs.reshape(count, -1, 7)
+            signs = self._arrays.concatenate([signs, self._as("uint8", signs.sum(-1)[..., None] & 1)], -1)
+        signs = signs.reshape(count, -1, 1)
+        codes = self._as("uint8", grid_codes(format.name))[self._as("int32", self._read(format.indices))]
+        places = codes.reshape(count, signs.shape[1], -1) + signs * len(format.levels[0])
+        levels = self._look_up(format.levels[0] + format.levels[1], places)
+        d = self._floats(self._as("int16", self._read(format.d)).view(self._arrays.float16))
+        step = d * format.unit * (2 * self._floats(self._read(format.scales)) + 1)
+        return levels.reshape(count, -1, format.sub_block) * step[..., None]
+
+    def grouped(self, format: GroupedFormat) -> Any:
+        stored, columns = self._stored, np.arange(format.columns)
+        groups = self._as(
+            "int64", np.array(format.column_groups()) if format.column_groups else columns // format.group
+        )
+        scale_bytes = stored[:, np.arange(format.scales_offset, format.zeros_offset)].flatten()
+        scales = dequantize_with(self._arrays, format.scale, scale_bytes).reshape(len(stored), -1)[:, groups]
+        if format.element == "e4m3":
+            return self._look_up(_e4m3_values(), stored[:, : format.columns]) * scales
+        byte, shift = np.divmod(columns * format.bits, 8)
+        window = stored[:, byte]
+        if 8 % format.bits:  # codes straddle bytes
+            window = self._as("int32", window) | self._as("int32", stored[:, byte + 1]) << 8
+        codes = self._floats(window >> self._as("uint8", shift) & (1 << format.bits) - 1)
+        zeros = stored[:, format.zeros_offset :][:, groups] if format.zero_points else 1 << format.bits - 1
+        return (codes - zeros) * scales

@@ -4,6 +4,7 @@ from types import MappingProxyType
 
 from skerry.errors import SkerryError
 from skerry.formats.description import BlockFormat, Field, FloatFormat, Format, Plane
+from skerry.formats.grids import GRID_FORMATS
 
 
 def _striped(width: int, count: int, start: int, stripe: int) -> Plane:
@@ -35,6 +36,14 @@ Q5_1 = BlockFormat(
     "Q5_1", 24, Field((_striped(4, 32, 8, 16), _striped(1, 32, 4, 1))), d_offset=0, dmin_offset=2, min_sign=1
 )
 IQ4_NL = BlockFormat("IQ4_NL", 18, Field((_striped(4, 32, 2, 16),)), d_offset=0, codebook=_NONLINEAR_LEVELS)
+MXFP4 = BlockFormat(
+    "MXFP4",
+    17,
+    Field((_striped(4, 32, 1, 16),)),
+    d_offset=0,
+    codebook=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # E2M1, doubled
+    d_is_exponent=True,
+)
 
 Q2_K = BlockFormat(
     "Q2_K",
@@ -81,7 +90,9 @@ IQ4_XS = BlockFormat(
 )
 
 _ALL: tuple[Format, ...] = (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
-FORMATS = MappingProxyType({format.name: format for format in _ALL})
+FORMATS = MappingProxyType({format.name: format for format in _ALL})  # those that can also be written
+_READ_ONLY: tuple[Format, ...] = (MXFP4, *GRID_FORMATS)
+GGUF_FORMATS = MappingProxyType({format.name: format for format in (*_ALL, *_READ_ONLY)})  # all that run
 
 
 def format_named(name: str) -> Format:

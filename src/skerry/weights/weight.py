@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from skerry.formats import Format, dequantize, row_bytes
+from skerry.errors import SkerryError
+from skerry.formats import FORMATS, Format, dequantize, row_bytes
 from skerry.weights.parts import Part, row_count
 
 Role = Literal["embedding", "attention", "router", "expert", "shared_expert", "mlp", "norm", "head"]
@@ -22,10 +23,11 @@ class Weight:
     role: Role
     layer: int | None
     shape: tuple[int, ...]  # [size], [rows, columns] or [experts, rows, columns]
-    parts: tuple[Part, ...]  # the whole weight, or one part for each expert; all of one format
+    parts: tuple[Part, ...]  # the whole weight, or one part for each expert, each in a format of its own
 
     @property
     def format(self) -> Format:
+        """Of the first part. To decode a part's rows, use that part's format."""
         return self.parts[0].format
 
     @property
@@ -34,14 +36,24 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape[:-1]) * row_bytes(self.format, self.shape[-1])
+        return sum(row_count(part) * row_bytes(part.format, self.shape[-1]) for part in self.parts)
 
     def matrices(self) -> Iterator[np.ndarray]:
-        """The stored bytes as uint8 [rows, row bytes], once for each expert. A vector is one row."""
+        """The stored bytes as uint8 [rows, row bytes], once for each expert. A vector is one row.
+
+        The bytes come without their parts, so this is for code that knows only `FORMATS`, one to a weight.
+        """
+        for part in self.parts:
+            if part.format.name not in FORMATS or part.format != self.format:
+                raise SkerryError(
+                    f"This backend cannot run {part.name} as {part.format.name}. Use the cpu or torch backend."
+                )
         rows = self.shape[-2] if len(self.shape) > 1 else 1
         for part in self.parts:
             yield from (part.rows(first, first + rows) for first in range(0, row_count(part), rows))
 
     def floats(self) -> np.ndarray:
         """The whole weight as float32: for norms and biases, and for tests."""
-        return np.stack([dequantize(self.format, matrix) for matrix in self.matrices()]).reshape(self.shape)
+        return np.stack([dequantize(part.format, part.rows(0, row_count(part))) for part in self.parts]).reshape(
+            self.shape
+        )

@@ -4,7 +4,8 @@ import numpy as np
 
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set, compile_kernel
 from skerry.errors import SkerryError
-from skerry.formats import F32, BlockFormat, FloatFormat, Format, dequantize, row_bytes
+from skerry.formats import F32, FORMATS, BlockFormat, FloatFormat, Format, GridFormat, dequantize, row_bytes
+from skerry.formats.codec import read_field
 from skerry.quantization.encoder.kernel import encode
 
 
@@ -21,17 +22,22 @@ class Encoder:
     def __init__(self, source: Format, target: Format, isa: InstructionSet | None = None) -> None:
         self._source, self._target = source, target
         self._floats = source if isinstance(source, FloatFormat) else F32
-        self._copies = source is target and isinstance(source, BlockFormat)
+        self._copies = source is target and not isinstance(source, FloatFormat)
         if not self._copies:
+            if not isinstance(target, BlockFormat | FloatFormat) or target.name not in FORMATS:
+                raise SkerryError(f"{target.name} can be read but not written. Use one of {', '.join(FORMATS)}.")
+            self._largest = _largest(target)
             self._kernel = compile_kernel(isa or best_instruction_set(), encode, self._floats, target)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """uint8 [rows, source row bytes] to uint8 [rows, target row bytes]."""
-        if isinstance(self._source, BlockFormat):
-            _check_scales(self._source, rows)
+        if not isinstance(self._source, FloatFormat):
+            if not _is_finite(self._source, rows):
+                raise UnstorableError(_NOT_FINITE)
             if self._copies:
                 return rows
-            rows = dequantize(self._source, rows).view(np.uint8)
+            with np.errstate(invalid="ignore", over="ignore"):  # the kernel finds these
+                rows = np.ascontiguousarray(dequantize(self._source, rows)).view(np.uint8)
         rows = np.ascontiguousarray(rows)
         columns = rows.shape[1] // self._floats.block_bytes
         if columns % self._target.block:
@@ -40,22 +46,28 @@ class Encoder:
         peak = np.uint32(self._kernel(rows, stored, stored.size // self._target.block_bytes)).view(np.float32)
         if not np.isfinite(peak):
             raise UnstorableError(_NOT_FINITE)
-        if peak > _largest(self._target):
+        if peak > self._largest:
             raise UnstorableError(
                 f"holds a value of magnitude {peak:.3g}, and {self._target.name} stores none above "
-                f"{_largest(self._target):.3g}. Use the scheme BF16 or F32."
+                f"{self._largest:.3g}. Use the scheme BF16 or F32."
             )
         return stored
 
 
-def _check_scales(format: BlockFormat, rows: np.ndarray) -> None:
+def _is_finite(format: Format, rows: np.ndarray) -> bool:
+    """Whether the scales of GGUF blocks are, since those may be copied without being decoded."""
     blocks = rows.reshape(-1, format.block_bytes)
-    for offset in (format.d_offset, format.dmin_offset):
-        if offset is not None and not np.isfinite(blocks[:, offset : offset + 2].view(np.float16)).all():
-            raise UnstorableError(_NOT_FINITE)
+    if isinstance(format, GridFormat):
+        return bool(np.isfinite(read_field(np, format.d, blocks).astype(np.uint16).view(np.float16)).all())
+    if not isinstance(format, BlockFormat):
+        return True
+    if format.d_is_exponent:
+        return bool((blocks[:, format.d_offset] != 0xFF).all())  # E8M0's NaN
+    offsets = [offset for offset in (format.d_offset, format.dmin_offset) if offset is not None]
+    return all(np.isfinite(blocks[:, offset : offset + 2].view(np.float16)).all() for offset in offsets)
 
 
-def _largest(format: Format) -> float:
+def _largest(format: BlockFormat | FloatFormat) -> float:
     """The magnitude up to which a format can hold any block."""
     if isinstance(format, FloatFormat):
         return format.largest

@@ -1,14 +1,14 @@
 """The encoding kernel for any format. Each lane works on a block of its own, so no search sums across lanes."""
 
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, i32, maximum, minimum, where
-from skerry.formats import BlockFormat, FloatFormat, Format
+from skerry.formats import BlockFormat, FloatFormat
 from skerry.quantization.encoder.search import search
 from skerry.quantization.encoder.storage import load_floats, store_blocks, store_floats, transpose
 
 _NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subnormal, and slow
 
 
-def encode(k: Kernel, source: FloatFormat, target: Format) -> None:
+def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat) -> None:
     """(floats, stored bytes, count of the target's blocks). Gives the largest magnitude's bits, so NaN shows."""
     floats, stored, blocks = k.pointer(), k.pointer(), k.integer()
     peak = k.variable(i32[k.isa.lanes])

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from skerry.backends.cpu.vector import InstructionSet, Pointer, Value, f32, from_bfloat, from_half, i32, u16, u32
-from skerry.formats import BlockFormat, FloatFormat, Format
+from skerry.errors import SkerryError
+from skerry.formats import MXFP4, BlockFormat, FloatFormat, Format
 
 ROW_VECTORS = 2
 GROUP = 32  # columns: the fewest whose codes fill whole lanes at every width
@@ -132,6 +133,8 @@ Tile = IntegerTile | FloatTile
 
 def tile_of(format: Format, isa: InstructionSet) -> Tile:
     rows = panel_rows(isa)
+    if not isinstance(format, BlockFormat | FloatFormat) or format is MXFP4:
+        raise SkerryError(f"The CPU kernels do not run {format.name}. Use the torch backend.")
     return IntegerTile(format, rows) if isinstance(format, BlockFormat) else FloatTile(format, rows)
 
 

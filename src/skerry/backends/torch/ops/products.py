@@ -4,10 +4,23 @@ import torch
 from torch import Tensor
 
 from skerry.backends.torch.ops.step import Step
+from skerry.formats import GroupedFormat, InputRounding
 from skerry.ops import Feedforward, Linear
 from skerry.weights import Weight
 
 _DECODED_AT_ONCE = 1 << 22  # weights; a large head never exists as floats all at once
+
+
+def _rounded(x: Tensor, rounding: InputRounding) -> Tensor:
+    if rounding.static:
+        scale, zero = x.new_tensor(rounding.static())
+    else:
+        low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+        scale = torch.maximum(-low, high) / 127.5 if rounding.symmetric else (high - low) / 255
+        scale = scale.clamp(min=torch.finfo(x.dtype).tiny)
+        zero = torch.zeros_like(scale) if rounding.symmetric else (-128 - low / scale).round()
+    rounded: Tensor = ((x / scale + zero).round().clamp(-128, 127) - zero) * scale
+    return rounded
 
 
 class ProductOps(Step):
@@ -23,6 +36,10 @@ class ProductOps(Step):
 
     def _product(self, x: Tensor, linear: Linear, *expert: int) -> Tensor:
         rows, columns = linear.weight.shape[-2:]
+        parts = linear.weight.parts
+        format = parts[expert[0] if len(parts) > 1 else 0].format
+        if isinstance(format, GroupedFormat) and format.input_rounding:
+            x = _rounded(x, format.input_rounding)
         step = max(1, _DECODED_AT_ONCE // columns)
         tiles = (self.weights.floats(linear.weight, (*expert, slice(row, row + step))) for row in range(0, rows, step))
         y = torch.cat([x @ tile.T for tile in tiles], -1)
