@@ -1,6 +1,7 @@
 """The seam between the engine, which sees only ids, and whatever computes a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,6 +37,9 @@ class Executor(Protocol):
 
         An executor made for a range of blocks takes `state` unless the range starts the model, and returns the
         state of every token in place of logits unless the range ends it. Only one step runs at a time.
+
+        With recurrent state, a chunk starts at 0 or exactly where its slot's last chunk ended, and after a step that
+        raised, its sequences can only start again at 0.
         """
 
     def close(self) -> None:
@@ -54,3 +58,30 @@ def check_step(chunks: Sequence[Chunk], limits: Limits, vocabulary: int) -> None
             raise ValueError("a token id is outside the vocabulary")
         if len(chunk.pages) < pages_for(end) or min(chunk.pages) < 0 or max(chunk.pages) >= limits.pages:
             raise ValueError("a chunk's pages are too few or outside the cache")
+
+
+class SlotPositions:
+    """How many tokens each slot's state has seen. Unlike a page, a state cannot take a token twice or go back."""
+
+    def __init__(self, limits: Limits, recurrent: bool) -> None:
+        if recurrent and not limits.slots:
+            raise ValueError("a model with recurrent state needs at least one slot")
+        self._seen = [0] * limits.slots if recurrent else None
+
+    @contextmanager
+    def advancing(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+        """Goes round the computation of a step. A failure is the caller's bug."""
+        if self._seen is None:
+            yield
+            return
+        slots = {chunk.slot for chunk in chunks}
+        if len(slots) < len(chunks) or min(slots) < 0 or max(slots) >= len(self._seen):
+            raise ValueError("a chunk's slot is shared or outside the cache")
+        for chunk in chunks:
+            if chunk.start not in (0, self._seen[chunk.slot]):
+                raise ValueError(f"a chunk at {chunk.start} does not continue its slot, at {self._seen[chunk.slot]}")
+        for slot in slots:
+            self._seen[slot] = 0
+        yield
+        for chunk in chunks:
+            self._seen[chunk.slot] = chunk.start + len(chunk.tokens)

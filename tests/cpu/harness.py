@@ -14,7 +14,7 @@ from skerry.executor import Chunk, Limits
 from skerry.formats import F32
 from skerry.weights import Weight
 
-LIMITS = Limits(step_tokens=700, context=1024, pages=40)
+LIMITS = Limits(step_tokens=700, context=1024, pages=40, slots=4)
 
 
 class Store:

@@ -3,7 +3,7 @@ import zlib
 import numpy as np
 
 from skerry.cache.layout import PAGE_TOKENS
-from skerry.executor import check_step
+from skerry.executor import SlotPositions, check_step
 
 VOCABULARY = 50
 POISON = VOCABULARY - 1  # never generated; a sequence that holds it gets NaN
@@ -16,11 +16,15 @@ def logits_after(tokens):
 
 
 class HashingExecutor:
-    """Its cache holds the ids themselves, and logits hash what it reads back, so any slip in paging shows."""
+    """Its cache holds the ids themselves, and logits hash what it reads back, so any slip in paging shows.
+
+    With slots it is recurrent too: a slot's state is every id that it was given since it last started at 0.
+    """
 
     def __init__(self, limits):
         self.limits = limits
         self.cache = np.zeros((limits.pages, PAGE_TOKENS), np.uint8)
+        self.states, self.positions = {}, SlotPositions(limits, limits.slots > 0)
         self.steps = []
         self.before_step = lambda: None
 
@@ -30,11 +34,18 @@ class HashingExecutor:
         assert len(pages) == len(set(pages))
         self.before_step()
         self.steps.append(chunks)
+        with self.positions.advancing(chunks):
+            return self.compute(chunks)
+
+    def compute(self, chunks):
         rows = []
         for chunk in chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 self.cache[chunk.pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
             held, end = self.cache[list(chunk.pages)].ravel().tolist(), chunk.start + len(chunk.tokens)
+            if self.limits.slots:
+                self.states[chunk.slot] = (self.states[chunk.slot] if chunk.start else []) + list(chunk.tokens)
+                assert self.states[chunk.slot] == held[:end]
             rows += [logits_after(held[: position + 1]) for position in range(end - chunk.outputs, end)]
         return np.array(rows).reshape(-1, VOCABULARY)
 

@@ -14,8 +14,8 @@ from skerry.executor import Limits
 from tests.engine.hashing_executor import POISON, VOCABULARY, HashingExecutor, logits_after
 
 
-def start(step_tokens=48, context=256, pages=6):
-    executor = HashingExecutor(Limits(step_tokens, context, pages))
+def start(step_tokens=48, context=256, pages=6, slots=0):
+    executor = HashingExecutor(Limits(step_tokens, context, pages, slots))
     return Engine(executor), executor
 
 
@@ -46,12 +46,13 @@ def assert_every_page_is_free(engine):
     assert scheduler.schedule() == []
     scheduler._forget_last_chat()
     assert scheduler.pool.take(scheduler.pool.free) == list(range(engine.limits.pages))
+    assert scheduler.slots.take(scheduler.slots.free) == list(range(engine.limits.slots))
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_page(seed):
+@pytest.mark.parametrize(("seed", "slots"), list(enumerate([0] * 12 + [1, 2, 3, 64] * 3)))
+def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_page(seed, slots):
     rng = random.Random(seed)
-    engine, _ = start(step_tokens=rng.choice([3, 48, 512]), pages=rng.choice([4, 5, 9]))
+    engine, _ = start(step_tokens=rng.choice([3, 48, 512]), pages=rng.choice([4, 5, 9]), slots=slots)
     opening = rng.choices(range(POISON), k=150)
     live = []
     for turn in range(150):
@@ -72,13 +73,14 @@ def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_pa
     assert_every_page_is_free(engine)
 
 
-def test_an_interrupt_at_any_call_harms_no_sequence():
-    prompts = [[1] * 62, [1] * 62 + [2], [3] * 60]
+@pytest.mark.parametrize("slots", [0, 2])
+def test_an_interrupt_at_any_call_harms_no_sequence(slots):
+    prompts = [[1] * 62 + [2], [1] * 62, [3] * 60]
     expected = [alone(prompt, 4) for prompt in prompts]
 
     def run(interrupt_at):
-        engine, _ = start(step_tokens=512, context=128, pages=3)
-        read(engine, submit(engine, prompts[0], 1, chat=True), 1)
+        engine, _ = start(step_tokens=512, context=128, pages=3, slots=slots)
+        read(engine, submit(engine, prompts[1], 1, chat=True), 1)
         requests = [submit(engine, prompt, 4, chat=True) for prompt in prompts]
         events = 0
 
@@ -105,8 +107,9 @@ def test_an_interrupt_at_any_call_harms_no_sequence():
         run(interrupt_at)
 
 
-def test_scoring_survives_preemption_and_gives_each_row_once():
-    engine, _ = start(pages=4)
+@pytest.mark.parametrize("slots", [0, 1])
+def test_scoring_survives_preemption_and_gives_each_row_once(slots):
+    engine, _ = start(pages=4, slots=slots)
     tokens = random.Random(0).choices(range(POISON), k=200)
     scoring, other = Scoring(tokens), submit(engine, [1] * 100, 50)
     engine.submit(scoring)
@@ -152,6 +155,44 @@ def test_only_a_chat_starts_from_the_last_turn(chat, first_computed):
     assert executor.steps[0][0].start == first_computed
 
 
+@pytest.mark.parametrize(
+    ("kept", "added", "first_computed"), [(105, [7], 104), (104, [7], 104), (104, [], 0), (103, [POISON - 1] * 3, 0)]
+)
+def test_a_recurrent_chat_starts_from_the_last_turn_only_if_it_extends_the_state(kept, added, first_computed):
+    engine, executor = start(slots=2)
+    prompt = [1] * 100
+    prompt = (prompt + read(engine, submit(engine, prompt, 5, chat=True), 5))[:kept] + added
+    read(engine, submit(engine, [2], 3), 3)
+    executor.steps.clear()
+    assert read(engine, submit(engine, prompt, 5, chat=True), 5) == alone(prompt, 5)
+    assert executor.steps[0][0].start == first_computed
+
+
+def test_sequences_wait_for_a_slot_and_compute_nothing_twice():
+    engine, executor = start(slots=2)
+    requests = [submit(engine, [token] * 10, 3) for token in range(5)]
+    assert [read(engine, request, 3) for request in requests] == [alone([token] * 10, 3) for token in range(5)]
+    assert max(map(len, executor.steps)) == 2
+    assert sum(len(chunk.tokens) for step in executor.steps for chunk in step) == 5 * 12
+
+
+def test_a_step_that_fails_halfway_restarts_its_recurrent_sequences(monkeypatch):
+    engine, executor = start(slots=2)
+    requests = [submit(engine, [token] * 10, 3) for token in range(2)]
+    engine.wait(requests)
+
+    def fail_after_one_chunk(chunks):
+        HashingExecutor.compute(executor, chunks[:1])
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(executor, "compute", fail_after_one_chunk)
+        read(engine, requests[0], 2)
+    executor.steps.clear()
+    assert [read(engine, requests[0], 2), read(engine, requests[1], 3)] == [alone([0] * 10, 3)[1:], alone([1] * 10, 3)]
+    assert [chunk.start for chunk in executor.steps[0]] == [0, 0]
+
+
 def test_nan_fails_only_its_own_request():
     engine, _ = start()
     poisoned, scoring, sound = submit(engine, [POISON], 5), Scoring([1, 2, POISON]), submit(engine, [1], 5)
@@ -163,8 +204,9 @@ def test_nan_fails_only_its_own_request():
     assert_every_page_is_free(engine)
 
 
-def test_threads_share_steps_and_keep_their_own_answers():
-    engine, executor = start(pages=5)
+@pytest.mark.parametrize("slots", [0, 3])
+def test_threads_share_steps_and_keep_their_own_answers(slots):
+    engine, executor = start(pages=5, slots=slots)
     executor.before_step = lambda: time.sleep(0.0002)  # a real executor also lets go of the GIL
     prompts = [[token] * (10 * token + 1) for token in range(8)]
     with ThreadPoolExecutor(8) as pool:

@@ -129,6 +129,11 @@ def check_length(workload: Workload, context: int) -> None:
 
 def _check_fit(model: Model, workload: Workload) -> None:
     check_length(workload, model.context)
+    if 0 < model.state_slots < workload.batch:
+        raise SkerryError(
+            f"Timing this needs the recurrent state of {workload.batch} sequences, and the model has room for "
+            f"{model.state_slots}. Give a smaller --batch."
+        )
     needed = workload.batch * pages_for(workload.length) * PAGE_TOKENS
     if needed > model.cache_tokens:
         raise SkerryError(

@@ -1,9 +1,10 @@
 """How long a context, and how large a cache, fit beside a model's weights."""
 
 from skerry.cache.layout import PAGE_TOKENS, pages_for
+from skerry.cache.state import RecurrentState
 from skerry.errors import SkerryError
 from skerry.executor import Limits
-from skerry.layers.decoder import Decoder
+from skerry.layers.decoder import Decoder, find
 
 STEP_TOKENS = 512
 BATCH_SEQUENCES = 64  # of one `generate_batch` that run at a time
@@ -17,10 +18,20 @@ def size_text(size: float) -> str:
     return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
-def tokens_that_fit(decoder: Decoder, weight_bytes: int, memory: int | None) -> int:
+def state_bytes_per_sequence(decoder: Decoder) -> int:
+    return sum(state.bytes_per_sequence for state in find(decoder, RecurrentState))
+
+
+def tokens_that_fit(decoder: Decoder, weight_bytes: int, memory: int | None, sequences: int = 1) -> int:
+    """Beside the recurrent state of that many sequences."""
+    unbounded = max(decoder.context, _SHARED_TOKENS)
     if memory is None:
-        return max(decoder.context, _SHARED_TOKENS)
-    spare = max(0, memory - weight_bytes - WORKING_BYTES)
+        return unbounded
+    spare = memory - weight_bytes - WORKING_BYTES - sequences * state_bytes_per_sequence(decoder)
+    if spare < 0:
+        return 0
+    if not decoder.cache_bytes_per_token:
+        return unbounded
     return spare // (decoder.cache_bytes_per_token * PAGE_TOKENS) * PAGE_TOKENS
 
 
@@ -49,4 +60,17 @@ def plan_limits(decoder: Decoder, context: int | None, memory: int | None) -> Li
         )
     context = context or min(decoder.context, room)
     wanted = max(pages_for(context), min(BATCH_SEQUENCES * pages_for(context), pages_for(_SHARED_TOKENS)))
-    return Limits(STEP_TOKENS, context, min(wanted, pages_for(room)))
+    slots = _slots_that_fit(decoder, context, None if memory is None else memory - weight_bytes - WORKING_BYTES)
+    room = tokens_that_fit(decoder, weight_bytes, memory, slots)
+    return Limits(STEP_TOKENS, context, min(wanted, pages_for(room)), slots)
+
+
+def _slots_that_fit(decoder: Decoder, context: int, spare: int | None) -> int:
+    """What one whole sequence leaves of the `spare` bytes goes half to more slots and half to more pages."""
+    state = state_bytes_per_sequence(decoder)
+    if not state:
+        return 0
+    if spare is None:
+        return BATCH_SEQUENCES
+    left = spare - state - pages_for(context) * PAGE_TOKENS * decoder.cache_bytes_per_token
+    return min(BATCH_SEQUENCES, 1 + left // 2 // state)

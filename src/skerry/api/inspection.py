@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
-from skerry.api.capacity import WORKING_BYTES, check_context, tokens_that_fit
+from skerry.api.capacity import WORKING_BYTES, check_context, state_bytes_per_sequence, tokens_that_fit
 from skerry.api.devices import choose_device
 from skerry.api.sources import Source, open_model
 from skerry.engine.arguments import check_choice, whole_number
@@ -42,11 +42,12 @@ class Inspection:
     bits_per_weight: float
     bytes_read_per_token: int
     cache_bytes_per_token: int
+    state_bytes_per_sequence: int  # of recurrent layers
     trained_context: int
     context: int  # what `load` would give; 0 if the weights do not fit
     device: str
     threads: int
-    memory_bytes: int  # with an empty cache
+    memory_bytes: int  # with one sequence that has just begun
     full_context_memory_bytes: int
     available_memory_bytes: int | None
     weights: list[WeightGroup]
@@ -74,6 +75,8 @@ def inspect(
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
     context = context or min(decoder.context, tokens_that_fit(decoder, weight_bytes, chosen.memory))
     routings = [layer.routing for layer in find(decoder, RoutedExperts)]
+    state_bytes = state_bytes_per_sequence(decoder)
+    memory_bytes = weight_bytes + WORKING_BYTES + state_bytes
     return Inspection(
         path=str(opened.checkpoint.path),
         architecture=opened.architecture,
@@ -89,12 +92,13 @@ def inspect(
         bits_per_weight=8 * weight_bytes / parameters,
         bytes_read_per_token=round(sum(sizes[weight] * share for weight, share in shares.items())),
         cache_bytes_per_token=decoder.cache_bytes_per_token,
+        state_bytes_per_sequence=state_bytes,
         trained_context=decoder.context,
         context=context,
         device=chosen.name,
         threads=chosen.threads,
-        memory_bytes=weight_bytes + WORKING_BYTES,
-        full_context_memory_bytes=weight_bytes + WORKING_BYTES + context * decoder.cache_bytes_per_token,
+        memory_bytes=memory_bytes,
+        full_context_memory_bytes=memory_bytes + context * decoder.cache_bytes_per_token,
         available_memory_bytes=chosen.memory,
         weights=_groups(plan, sizes),
     )

@@ -25,6 +25,7 @@ class Model:
         self.vocabulary = vocabulary
         self.context = engine.limits.context
         self.cache_tokens = engine.limits.pages * PAGE_TOKENS  # for all sequences together
+        self.state_slots = engine.limits.slots  # how many sequences can hold recurrent state; 0 if there is none
         self.device, self.threads = device.name, device.threads
         self._engine, self._text = engine, text
         self._prompts = Prompts(text, vocabulary, self.context)

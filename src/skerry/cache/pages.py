@@ -1,4 +1,4 @@
-"""Which pages of the cache are free."""
+"""Which pages of the cache are free. Slots of recurrent state are handed out in the same way."""
 
 import heapq
 from collections.abc import Iterable

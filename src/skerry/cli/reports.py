@@ -45,6 +45,9 @@ def show_inspection(model: Inspection) -> None:
     if model.context != model.trained_context:
         context += f" (made for {model.trained_context:,})"
     full = size_text(model.full_context_memory_bytes)
+    state = (
+        [("state per sequence", size_text(model.state_bytes_per_sequence))] if model.state_bytes_per_sequence else []
+    )
     show_table([
         ("path", model.path),
         ("architecture", f"{model.architecture}, {model.layers} layers{experts}"),
@@ -53,6 +56,7 @@ def show_inspection(model: Inspection) -> None:
         ("weights", f"{size_text(model.weight_bytes)} {stored}, {model.bits_per_weight:.2f} bits each"),
         ("read per token", size_text(model.bytes_read_per_token)),
         ("cache per token", size_text(model.cache_bytes_per_token)),
+        *state,
         ("context", context),
         ("device", f"{model.device}, {counted(model.threads, 'thread')}"),
         ("memory", f"{size_text(model.memory_bytes)} at the start and {full} with a full context{available}"),

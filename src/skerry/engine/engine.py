@@ -77,6 +77,9 @@ class Engine:
             step = self.scheduler.schedule()
             if not step:
                 return
+            if self.limits.slots:
+                for request, _ in step:
+                    request.cached = 0  # a step that is cut short leaves recurrent state half updated
             logits = executor.run([chunk for _, chunk in step])
             row = 0
             for request, chunk in step:
@@ -86,7 +89,7 @@ class Engine:
                     except SkerryError as error:
                         request.fail(error)
                     row += chunk.outputs
-                request.cached += len(chunk.tokens)  # last, so an interrupted chunk is simply computed again
+                request.cached = chunk.start + len(chunk.tokens)  # last, so an interrupted chunk is computed again
         except BaseException:
             self.scheduler.recover()
             raise

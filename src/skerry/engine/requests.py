@@ -25,7 +25,8 @@ class Request(ABC, Generic[Result]):
         self.results: deque[Result | SkerryError] = deque()
         self.finished = self.cancelled = False
         self.pages: list[int] = []
-        self.cached = 0  # leading tokens whose keys and values are in `pages`
+        self.slot: int | None = None  # of recurrent state
+        self.cached = 0  # leading tokens whose keys and values are in `pages`, and which the state has seen
         self.answered = 0  # leading tokens whose logits are not needed, or no longer
 
     @abstractmethod

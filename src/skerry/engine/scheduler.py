@@ -14,6 +14,8 @@ STEP_OUTPUTS = 128  # rows of logits in a step, which bounds the executor's larg
 class Scheduler:
     """Older requests come first for pages. One that loses its pages waits, and later computes its tokens again.
 
+    Where the model has recurrent state, a request first needs a slot, and it loses its slot and its pages together.
+
     Any thread may `add`; one at a time calls the rest. A page leaves its old owner before it reaches the new one, so
     an interrupt can at worst mislay pages, and `recover` finds them.
     """
@@ -22,6 +24,8 @@ class Scheduler:
         if limits.pages < pages_for(limits.context):
             raise ValueError("the cache must hold one whole context")
         self.pool = PagePool(limits.pages)
+        self.slots = PagePool(limits.slots)
+        self._recurrent = limits.slots > 0
         self._step_tokens = limits.step_tokens
         self._arrivals: deque[Request[Any]] = deque()
         self._requests: list[Request[Any]] = []  # oldest first
@@ -38,6 +42,8 @@ class Scheduler:
         for request in self._requests:
             if _paused(request):
                 continue
+            if self._recurrent and request.slot is None and (short_of_pages or not self._seat(request)):
+                continue
             missing = pages_for(len(request.tokens)) - len(request.pages)
             if missing and (short_of_pages or not self._grow(request, missing)):
                 short_of_pages = True  # younger requests would only take pages to lose them again
@@ -52,7 +58,8 @@ class Scheduler:
             end = min(len(request.tokens), start + tokens_left, first_output + outputs_left)
             if end > start:
                 outputs = max(0, end - first_output)
-                step.append((request, Chunk(request.tokens[start:end], start, request.pages, outputs)))
+                chunk = Chunk(request.tokens[start:end], start, request.pages, outputs, request.slot or 0)
+                step.append((request, chunk))
                 tokens_left, outputs_left = tokens_left - (end - start), outputs_left - outputs
         return step
 
@@ -60,6 +67,7 @@ class Scheduler:
         """Put the accounts right after an exception, wherever it struck."""
         holders = [*self._requests, self._last_chat] if self._last_chat else self._requests
         self.pool.free_all_except(page for request in holders for page in request.pages)
+        self.slots.free_all_except(request.slot for request in holders if request.slot is not None)
 
     def _retire_and_admit(self) -> None:
         for request in [request for request in self._requests if request.finished]:
@@ -81,9 +89,12 @@ class Scheduler:
         if last and request.continues_chat:
             most = min(last.cached, request.answered)
             shared = next((i for i in range(most) if last.tokens[i] != request.tokens[i]), most)
+            if self._recurrent and shared < last.cached:  # a state cannot go back
+                shared = 0
             kept = pages_for(shared)
             last.cached = 0
             last.pages, request.pages = last.pages[kept:], last.pages[:kept]
+            last.slot, request.slot = None, last.slot
             request.cached = shared
             self._forget_last_chat()
 
@@ -91,6 +102,18 @@ class Scheduler:
         last, self._last_chat = self._last_chat, None
         if last:
             self._release(last)
+
+    def _seat(self, request: Request[Any]) -> bool:
+        """Find a slot, if need be that of a paused request. Running ones keep theirs, and will finish or pause."""
+        if not self.slots.free:
+            self._forget_last_chat()
+        if not self.slots.free:
+            paused = [other for other in self._requests if other.slot is not None and _paused(other)]
+            if not paused:
+                return False
+            self._release(min(paused, key=lambda other: other.cached))
+        request.slot = self.slots.take(1)[0]
+        return True
 
     def _grow(self, request: Request[Any], missing: int) -> bool:
         """Find pages, if need be those of paused requests and then of younger ones."""
@@ -111,7 +134,10 @@ class Scheduler:
     def _release(self, request: Request[Any]) -> None:
         request.cached = 0
         pages, request.pages = request.pages, []
+        slot, request.slot = request.slot, None
         self.pool.give_back(pages)
+        if slot is not None:
+            self.slots.give_back([slot])
 
 
 def _paused(request: Request[Any]) -> bool:

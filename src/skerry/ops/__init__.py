@@ -9,10 +9,13 @@ from typing import Protocol
 from skerry.ops.attention import AttentionOps, Heads, Rotation
 from skerry.ops.experts import ExpertGroups, ExpertOps, Routes, Routing
 from skerry.ops.products import Activation, Feedforward, Linear, ProductOps
+from skerry.ops.recurrent import Convolution, DeltaRule, RecurrentOps
 from skerry.ops.rows import Norm, RowOps, T
 
 __all__ = [
     "Activation",
+    "Convolution",
+    "DeltaRule",
     "ExpertGroups",
     "Feedforward",
     "Heads",
@@ -26,5 +29,5 @@ __all__ = [
 ]
 
 
-class Ops(RowOps[T], ProductOps[T], ExpertOps[T], AttentionOps[T], Protocol[T]):
+class Ops(RowOps[T], ProductOps[T], ExpertOps[T], AttentionOps[T], RecurrentOps[T], Protocol[T]):
     """One step's operations. The backend knows the step's tokens, positions and pages; the model does not."""

@@ -8,6 +8,7 @@ from skerry.backends.cpu.kernels.attention import SECTION_TOKENS
 from skerry.backends.cpu.kernels.matmul import Group
 from skerry.backends.cpu.kernels.pages import Span
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
+from skerry.backends.cpu.kernels.slots import Run
 from skerry.cache.layout import pages_for
 from skerry.executor import Chunk, Limits
 from skerry.machine import reserve
@@ -48,6 +49,8 @@ class Descriptor:
         self.tokens, self.outputs = RowSet.dense(limits.step_tokens), RowSet.dense(limits.step_tokens)
         self.ids, self.output_rows = np.zeros((2, limits.step_tokens), np.int32)
         self.spans, self.span_count = np.zeros((limits.step_tokens, len(Span.names)), np.int64), counter()
+        self.threads, self.slots = threads, limits.slots
+        self.runs, self.run_count = np.zeros((limits.step_tokens, len(Run.names)), np.int64), counter()
         self._pages = reserve(4 * limits.step_tokens * pages_for(limits.context)).view(np.int32)
         self._pages_address = self._pages.ctypes.data
         # With few spans, heads alone are too few to go round, so threads take sections of the context.
@@ -68,17 +71,19 @@ class Descriptor:
         ids: list[int] = []
         output_rows: list[int] = []
         pages: list[int] = []
-        spans, reach = [], 0
+        spans, runs, reach = [], [], 0
         for chunk in chunks:
             count, own_pages = len(chunk.tokens), self._pages_address + 4 * len(pages)
             for first in range(0, count, self.span_tokens):  # in the order of Span's slots
                 spans.append((len(ids) + first, min(self.span_tokens, count - first), chunk.start + first, own_pages))
+            runs.append((len(ids), count, chunk.start, chunk.slot))  # and of Run's
             ids.extend(chunk.tokens)
             output_rows.extend(range(len(ids) - chunk.outputs, len(ids)))
             pages.extend(chunk.pages[: pages_for(chunk.start + count)])
             reach = max(reach, chunk.start + count)
         self.ids[: len(ids)], self.output_rows[: len(output_rows)] = ids, output_rows
         self._pages[: len(pages)], self.spans[: len(spans)] = pages, spans
+        self.runs[: len(runs)], self.run_count[0] = runs, len(runs)
         self.tokens.resize(len(ids))
         self.outputs.resize(len(output_rows))
         sections = -(-reach // SECTION_TOKENS) if len(spans) <= self.most_shared_spans else 1

@@ -10,11 +10,12 @@ from skerry.backends.cpu.paged_cache import PagedCache
 from skerry.backends.cpu.recording import Recorder
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set
+from skerry.cache.state import RecurrentState
 from skerry.errors import SkerryError
-from skerry.executor import Chunk, Limits, check_step
-from skerry.layers.decoder import Decoder, find
+from skerry.executor import Chunk, Limits, SlotPositions, check_step
+from skerry.layers.decoder import Decoder, Layer, find
 from skerry.machine import default_threads
-from skerry.ops import Heads, Routing
+from skerry.ops import Convolution, DeltaRule, Heads, Routing
 
 _SPAN_ROWS = 48  # query rows that meet a page together; with their sums they about fill the nearest cache
 
@@ -23,6 +24,9 @@ _MOST_EXPERTS = 4096
 _MOST_ACTIVE_EXPERTS = 256
 _MOST_HEAD_SIZE = 2048
 _MOST_GROUP = 256
+_MOST_DELTA_HEADS = 1024
+_MOST_TAPS = 64
+_MOST_CONVOLVED = 1 << 20
 
 
 class CpuExecutor:
@@ -40,7 +44,8 @@ class CpuExecutor:
         own = decoder.blocks[blocks.start : blocks.stop]
         layers = find(own, Heads)
         group = max((heads.queries // heads.cache.heads for heads in layers), default=1)
-        _check_sizes(layers, group, find(own, Routing))
+        _check_sizes(own, layers, group)
+        self._slots = SlotPositions(limits, bool(find(own, RecurrentState)))
 
         self._team = Team(self.isa, threads or default_threads())
         self._step = Descriptor(limits, max(_SPAN_ROWS // group, 1), self._team.threads)
@@ -60,7 +65,8 @@ class CpuExecutor:
             if state is None or state.shape != rows.shape:
                 raise ValueError(f"this step takes a state of shape {rows.shape}")
             rows[:] = state
-        self._program.run(self._team, int(self._step.tokens.count[0]))
+        with self._slots.advancing(chunks):
+            self._program.run(self._team, int(self._step.tokens.count[0]))
         return self._result.array(self._result_width)
 
     def close(self) -> None:
@@ -69,12 +75,18 @@ class CpuExecutor:
             del self._program, self._weights, self._step, self._result, self._state
 
 
-def _check_sizes(layers: list[Heads], group: int, routings: list[Routing]) -> None:
+def _check_sizes(blocks: tuple[Layer, ...], layers: list[Heads], group: int) -> None:
+    routings, convolutions = find(blocks, Routing), find(blocks, Convolution)
+    matrices = [rule.state.shape for rule in find(blocks, DeltaRule)]
     for what, found, most in (
         ("experts in a layer", max((routing.experts for routing in routings), default=0), _MOST_EXPERTS),
         ("active experts", max((routing.active for routing in routings), default=0), _MOST_ACTIVE_EXPERTS),
         ("channels in a head", max((heads.cache.head_size for heads in layers), default=0), _MOST_HEAD_SIZE),
         ("query heads for each key head", group, _MOST_GROUP),
+        ("delta-rule heads in a layer", max((shape[0] for shape in matrices), default=0), _MOST_DELTA_HEADS),
+        ("channels in a delta-rule head", max((max(shape[1:]) for shape in matrices), default=0), _MOST_HEAD_SIZE),
+        ("taps in a convolution", max((each.taps for each in convolutions), default=0), _MOST_TAPS),
+        ("convolved channels", max((each.state.shape[1] for each in convolutions), default=0), _MOST_CONVOLVED),
     ):
         if found > most:
             raise SkerryError(f"The model has {found} {what}, and the CPU kernels take at most {most}.")

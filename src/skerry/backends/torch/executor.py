@@ -7,9 +7,11 @@ import torch
 
 from skerry.backends.torch.cache import PagedCache
 from skerry.backends.torch.ops import TorchOps
+from skerry.backends.torch.states import States
 from skerry.backends.torch.weights import TorchWeights
-from skerry.executor import Chunk, Limits, check_step
-from skerry.layers.decoder import Decoder
+from skerry.cache.state import RecurrentState
+from skerry.executor import Chunk, Limits, SlotPositions, check_step
+from skerry.layers.decoder import Decoder, find
 
 
 class TorchExecutor:
@@ -23,20 +25,24 @@ class TorchExecutor:
             raise ValueError(f"{blocks} is not a run of the model's {len(decoder.blocks)} blocks")
         self.weights = TorchWeights(device)
         self.cache = PagedCache(self.weights.device)
+        self.states = States(self.weights.device)
+        own = decoder.blocks[self.blocks.start : self.blocks.stop]
+        self._slots = SlotPositions(limits, bool(find(own, RecurrentState)))
 
     def step_ops(self, chunks: Sequence[Chunk]) -> TorchOps:
         """A backend that overrides some operations returns its own subclass here."""
-        return TorchOps(self.weights, chunks, self.cache)
+        return TorchOps(self.weights, chunks, self.cache, self.states)
 
     def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
         check_step(chunks, self.limits, self.decoder.vocabulary)
         shape = (sum(len(chunk.tokens) for chunk in chunks), self.decoder.state_width) if self.blocks.start else None
         if (None if state is None else state.shape) != shape:
             raise ValueError(f"this step takes {f'a state of shape {shape}' if shape else 'no state'}")
-        with torch.no_grad():
+        with torch.no_grad(), self._slots.advancing(chunks):
             x = None if state is None else torch.tensor(state, dtype=torch.float32, device=self.weights.device)
             return self.decoder.forward(self.step_ops(chunks), self.blocks, x).numpy(force=True)
 
     def close(self) -> None:
         self.weights.clear()
         self.cache.clear()
+        self.states.clear()

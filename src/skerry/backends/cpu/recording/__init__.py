@@ -2,8 +2,9 @@
 
 from skerry.backends.cpu.recording.attention import AttentionRecorder
 from skerry.backends.cpu.recording.experts import ExpertRecorder
+from skerry.backends.cpu.recording.recurrent import RecurrentRecorder
 from skerry.backends.cpu.recording.rows import RowRecorder
 
 
-class Recorder(RowRecorder, ExpertRecorder, AttentionRecorder):
+class Recorder(RowRecorder, ExpertRecorder, AttentionRecorder, RecurrentRecorder):
     pass
