@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from skerry.cache.layout import KeysAndValues
-from skerry.executor import Chunk
 from skerry.ops import Heads, Norm, Rotation
 from tests.cpu.harness import Recorded, assert_close
+from tests.cpu.stepping import LENGTHS, in_steps, on_torch
 
 # cached heads, group, head size, rotated pairs, interleaved, normed, window, sinks
 SHAPES = [
@@ -32,11 +32,11 @@ class Layer:
     def inputs(self, rng, tokens):
         return [rng.standard_normal((tokens, width)).astype(np.float32) for width in self.widths]
 
-    def record(self, isa, threads):
-        def forward(ops, *inputs):
-            return ops.attend(ops.rotate_and_cache(*inputs, self.heads), self.heads)
+    def forward(self, ops, *inputs):
+        return ops.attend(ops.rotate_and_cache(*inputs, self.heads), self.heads)
 
-        run = Recorded(isa, forward, self.widths, [self.heads], threads)
+    def record(self, isa, threads):
+        run = Recorded(isa, self.forward, self.widths, [self.heads], threads)
         run.cache.slots(self.heads.cache)["cache"][:] = 0xFF  # pages come back from other sequences holding anything
         return run
 
@@ -68,22 +68,15 @@ class Layer:
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_attention_is_right_and_the_same_bits_in_any_step(isa, shape, store, rng):
     layer = Layer(store, rng, *shape)
-    sequences = [layer.inputs(rng, length) for length in (600, 70)]
-    pages = np.split(rng.permutation(40), 2)
+    sequences = [layer.inputs(rng, length) for length in LENGTHS]
     alone = layer.record(isa, threads=1)
     wholes = [alone(*inputs) for inputs in sequences]
     for inputs, whole in zip(sequences, wholes, strict=True):
         assert_close(whole, layer.expected(*inputs), 5e-3)  # a key near a float16 tie can round either way
 
-    # Both sequences together in uneven chunks, across the edges of pages and sections, with sections shared out.
-    together, starts = layer.record(isa, threads=3), [0, 0]
-    for counts in [(1, 0), (62, 1), (3, 2), (187, 60), (7, 1), (1, 1), (250, 0), (1, 5), (1, 0), (87, 0)]:
-        live = [(i, slice(starts[i], starts[i] + count)) for i, count in enumerate(counts) if count]
-        chunks = [Chunk([0] * counts[i], starts[i], pages[i].tolist(), 0) for i, _ in live]
-        inputs = [np.concatenate([sequences[i][part][rows] for i, rows in live]) for part in range(3)]
-        expected = np.concatenate([wholes[i][rows] for i, rows in live])
-        np.testing.assert_array_equal(together(*inputs, chunks=chunks), expected)
-        starts = [start + count for start, count in zip(starts, counts, strict=True)]
+    # With three threads, sections are shared out.
+    for stepped, whole in zip(in_steps(layer.record(isa, threads=3), sequences, rng), wholes, strict=True):
+        np.testing.assert_array_equal(stepped, whole)
 
 
 def test_keys_and_values_beyond_float16_saturate(isa, store, rng):
@@ -95,12 +88,8 @@ def test_keys_and_values_beyond_float16_saturate(isa, store, rng):
 
 @pytest.mark.parametrize("shape", SHAPES[-3:], ids=str)
 def test_the_torch_backend_has_the_same_windows_and_sinks(shape, store, rng):
-    torch = pytest.importorskip("torch")
-    from skerry.backends.torch.ops import TorchOps
-    from skerry.backends.torch.weights import TorchWeights
-
+    pytest.importorskip("torch")
     layer = Layer(store, rng, *shape)
-    inputs = layer.inputs(rng, 330)
-    ops = TorchOps(TorchWeights(torch.device("cpu")), [Chunk([0] * 330, 0, (), 0)])
-    mixed = ops.attend(ops.rotate_and_cache(*map(torch.from_numpy, inputs), layer.heads), layer.heads)
-    assert_close(mixed.numpy(), layer.expected(*inputs), 5e-3)
+    sequences = [layer.inputs(rng, length) for length in LENGTHS]
+    for stepped, inputs in zip(in_steps(on_torch(layer.forward), sequences, rng), sequences, strict=True):
+        assert_close(stepped, layer.expected(*inputs), 5e-3)

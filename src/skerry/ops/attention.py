@@ -12,7 +12,7 @@ from skerry.weights import Weight
 
 @dataclass(frozen=True)
 class Rotation:
-    """Rotary position encoding of the first 2 * len(frequencies) channels of each head."""
+    """Rotary position encoding of the first 2 * len(frequencies) channels of each head. There may be none."""
 
     frequencies: tuple[float, ...]  # radians per position
     interleaved: bool  # whether pair i is channels (2i, 2i + 1) and not (i, i + len(frequencies))
@@ -39,9 +39,42 @@ class Heads:
     sinks: Weight | None = None  # for each query head, an unscaled score that joins the softmax and has no value
 
 
+@dataclass(frozen=True)
+class LatentHeads:
+    """Heads whose keys and values are linear in one cached latent, so that they attend to the latent itself.
+
+    Each key ends in channels that all heads share. Only those are rotated, and they are cached after the latent.
+    """
+
+    heads: Heads  # with one cached head, whose `latent` is set
+    norm: Norm  # of the latent
+    keys: Weight  # [heads, latent, a key's own channels]: each head's expansion, transposed to apply to its query
+    values: Weight  # [heads, value size, latent]
+
+
+@dataclass(frozen=True)
+class Index:
+    """Chooses what a token reads: the `blocks` best whole blocks of tokens so far, and the unfinished block.
+
+    A block's key is the mean of its tokens' index keys, normed, and rotated as at its first token. It ranks by the
+    sum over index heads of max(query · key, 0); the earlier block wins a tie.
+    """
+
+    block_tokens: int
+    blocks: int
+    query_norm: Norm  # over each index head, before the rotation
+    key_norm: Norm
+
+
 class AttentionOps(Protocol[T]):
     def rotate_and_cache(self, queries: T, keys: T, values: T, heads: Heads) -> T:
         """Norm and rotate queries and keys, cache keys and values (saturating at float16), and return the queries."""
 
     def attend(self, queries: T, heads: Heads) -> T:
         """Causal attention of each token over its own sequence's cache."""
+
+    def attend_latent(self, queries: T, compressed: T, latent: LatentHeads) -> T:
+        """Cache `compressed`, which is a latent and then the shared channels, and give each head's mixed values."""
+
+    def attend_indexed(self, queries: T, index_queries: T, index_keys: T, heads: Heads, index: Index) -> T:
+        """Cache the index keys, and `attend` to what the index chooses. It uses the heads' rotation."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skerry.backends.cpu.descriptor import Descriptor
-from skerry.backends.cpu.kernels.attention import state_floats
+from skerry.backends.cpu.kernels.softmax import state_floats
 from skerry.backends.cpu.kernels.tiles import round_up
 from skerry.backends.cpu.program import Argument
 from skerry.cache.layout import PAGE_TOKENS, KeysAndValues
@@ -24,10 +24,11 @@ class PagedCache:
         self._page_bytes = round_up(size, _STAGGER) | _STAGGER
         self._memory = reserve(pages * self._page_bytes, huge_pages=True)
         floats = max(
-            (state_floats(step.span_tokens * heads.queries, heads.cache.head_size) for heads in layers), default=0
+            (state_floats(step.span_tokens * heads.queries, heads.cache.value_size) for heads in layers), default=0
         )
         self.partials = reserve(4 * floats * step.most_shared_spans * step.most_sections)
-        self.arrivals = reserve(8 * max((heads.cache.heads for heads in layers), default=0) * step.most_shared_spans)
+        rows = step.span_tokens * max((heads.queries for heads in layers), default=0)
+        self.arrivals = reserve(8 * rows * step.most_shared_spans)
 
     def slots(self, cache: KeysAndValues) -> dict[str, Argument]:
         """The slots of a `Paged` record."""

@@ -16,6 +16,7 @@ class RotationShape:
     interleaved: bool
     query_norm: bool
     key_norm: bool
+    keys_by_token: bool
 
 
 class Rotate(Paged):
@@ -45,39 +46,42 @@ def rotate_and_cache(k: Kernel, shape: RotationShape) -> None:
         with k.loop(head * shape.group, (head + 1) * shape.group) as query_head:
             query = (stage.queries + token * stage.queries_stride).cast(f32) + query_head * size
             output = (stage.output + token * stage.output_stride).cast(f32) + query_head * size
-            _copy_normed(k, query, output, size, (stage.query_norm, stage.query_epsilon) if shape.query_norm else None)
-            _rotate(k, output, turns, shape)
+            copy_normed(k, query, output, size, (stage.query_norm, stage.query_epsilon) if shape.query_norm else None)
+            rotate(k, output, turns, shape.pairs, shape.interleaved)
         source = (stage.keys_in + token * stage.keys_in_stride).cast(f32) + head * size
-        _copy_normed(k, source, key, size, (stage.key_norm, stage.key_epsilon) if shape.key_norm else None)
-        _rotate(k, key, turns, shape)
+        copy_normed(k, source, key, size, (stage.key_norm, stage.key_epsilon) if shape.key_norm else None)
+        rotate(k, key, turns, shape.pairs, shape.interleaved)
 
         keys, place = stage.keys(span.pages[position // PAGE_TOKENS], head, size), position % PAGE_TOKENS
         value = (stage.values + token * stage.values_stride).cast(f32) + head * size
         for channel, lanes in vectors(k, size):
-            (halves + channel).store(to_half((key + channel).load(lanes)))
+            ((keys + place * size if shape.keys_by_token else halves) + channel).store(
+                to_half((key + channel).load(lanes))
+            )
             (values_after(keys, size) + place * size + channel).store(to_half((value + channel).load(lanes)))
-        with k.loop(size) as channel:
-            keys[channel * PAGE_TOKENS + place] = halves[channel]
+        if not shape.keys_by_token:
+            with k.loop(size) as channel:
+                keys[channel * PAGE_TOKENS + place] = halves[channel]
 
 
-def _copy_normed(k: Kernel, source: Pointer, target: Pointer, size: int, norm: tuple[Pointer, Value] | None) -> None:
+def copy_normed(k: Kernel, source: Pointer, target: Pointer, size: int, norm: tuple[Pointer, Value] | None) -> None:
     factors = norm and (inverse_rms(k, source, size, norm[1]), norm[0])
     for channel, lanes in vectors(k, size):
         x = (source + channel).load(lanes)
         (target + channel).store(x * factors[0] * (factors[1] + channel).load(lanes) if factors else x)
 
 
-def _rotate(k: Kernel, head: Pointer, turns: Pointer, shape: RotationShape) -> None:
-    for pair, lanes in vectors(k, shape.pairs):
-        cosine, sine = (turns + pair).load(lanes), (turns + shape.pairs + pair).load(lanes)
-        if shape.interleaved:
+def rotate(k: Kernel, head: Pointer, turns: Pointer, pairs: int, interleaved: bool) -> None:
+    for pair, lanes in vectors(k, pairs):
+        cosine, sine = (turns + pair).load(lanes), (turns + pairs + pair).load(lanes)
+        if interleaved:
             both = (head + pair * 2).load(2 * lanes)
             x, y = both[0::2], both[1::2]
         else:
-            x, y = (head + pair).load(lanes), (head + shape.pairs + pair).load(lanes)
+            x, y = (head + pair).load(lanes), (head + pairs + pair).load(lanes)
         x, y = fma(x, cosine, -(y * sine)), fma(y, cosine, x * sine)
-        if shape.interleaved:
+        if interleaved:
             (head + pair * 2).store(x.take([i // 2 + i % 2 * lanes for i in range(2 * lanes)], y))
         else:
             (head + pair).store(x)
-            (head + shape.pairs + pair).store(y)
+            (head + pairs + pair).store(y)

@@ -1,17 +1,39 @@
 """Records attention over the paged cache."""
 
-from skerry.backends.cpu.kernels.attention import Attend, attend
+import math
+
+import numpy as np
+
+from skerry.backends.cpu.descriptor import RowSet
+from skerry.backends.cpu.kernels.attention import SECTION_TOKENS, attend
+from skerry.backends.cpu.kernels.attention_items import Attend, AttentionShape
+from skerry.backends.cpu.kernels.index import (
+    MOST_BLOCKS,
+    Choose,
+    IndexShape,
+    cache_index_keys,
+    choose_blocks,
+    pool_blocks,
+)
+from skerry.backends.cpu.kernels.latent import ByHead, CacheLatent, Spread, cache_latent, join_heads, spread_heads
+from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.kernels.rotation import Rotate, RotationShape, rotate_and_cache
 from skerry.backends.cpu.program import Argument, Arguments, Call
 from skerry.backends.cpu.recording.handles import Tensor
-from skerry.backends.cpu.recording.tape import Tape
+from skerry.backends.cpu.recording.products import ProductRecorder
 from skerry.backends.cpu.vector import compile_kernel
-from skerry.ops import Heads
+from skerry.cache.layout import PAGE_TOKENS
+from skerry.errors import SkerryError
+from skerry.ops import Heads, Linear, Norm, Rotation
+from skerry.ops.attention import Index, LatentHeads
 
 _ENDLESS = 1 << 40  # a window that no context fills
+_LATENT_GROUP = 32  # heads in an item: enough to pay for transposing a page, and few enough to share out a token
+_MOST_INDEX_HEADS = 128
+_MOST_INDEX_SIZE = 2048
 
 
-class AttentionRecorder(Tape):
+class AttentionRecorder(ProductRecorder):
     def rotate_and_cache(self, queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
         rotated, rotation = self._new(queries.rows, queries.width), heads.rotation
         shape = RotationShape(
@@ -21,19 +43,16 @@ class AttentionRecorder(Tape):
             rotation.interleaved,
             heads.query_norm is not None,
             heads.key_norm is not None,
+            keys_by_token=heads.cache.index is not None,
         )
-        norms: dict[str, Argument] = {}
-        for name, norm in (("query", heads.query_norm), ("key", heads.key_norm)):
-            if norm:
-                norms |= {f"{name}_norm": norm.weight.floats(), f"{name}_epsilon": norm.epsilon}
         arguments = Arguments(
             Rotate,
             queries=self._plain(queries),
             keys_in=self._plain(keys),
             values=self._plain(values),
             output=self._plain(rotated),
-            turns=self._step.turns(rotation),
-            **norms,
+            turns=self._turns(rotation),
+            **_norm_slots(heads.query_norm, heads.key_norm),
             **self._cache.slots(heads.cache),
         )
         kernel = compile_kernel(self._isa, rotate_and_cache, shape)
@@ -41,7 +60,80 @@ class AttentionRecorder(Tape):
         return rotated
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
-        output, step = self._new(queries.rows, queries.width), self._step
+        shape = AttentionShape(heads.queries // heads.cache.heads, heads.cache.head_size, self._step.span_tokens)
+        return self._attend(queries, self._new(queries.rows, queries.width), heads, shape)
+
+    def attend_latent(self, queries: Tensor, compressed: Tensor, latent: LatentHeads) -> Tensor:
+        heads, tokens, rotation = latent.heads, queries.rows, latent.heads.rotation
+        count, rank, own = latent.keys.shape
+        shared, value_size = heads.cache.head_size - rank, latent.values.shape[1]
+        rows = RowSet(count * tokens.capacity, count * -(-tokens.capacity // MAX_TOKENS))
+
+        def between(by_token: Tensor, by_head: Tensor) -> dict[str, Argument]:
+            return {"tokens": tokens.count, "by_token": self._plain(by_token), "by_head": self._plain(by_head)}
+
+        spread, absorbed = self._new(rows, own), self._new(rows, rank + shared)
+        arguments = Arguments(
+            Spread, groups=rows.groups, group_count=rows.group_count, row_count=rows.count, **between(queries, spread)
+        )
+        self._calls.append(
+            Call(compile_kernel(self._isa, spread_heads, count, own, own + shared), arguments, tokens.count)
+        )
+        self._multiply(spread, rows.in_order, [Linear(latent.keys)], [absorbed], None)
+
+        arguments = Arguments(
+            CacheLatent,
+            compressed=self._plain(compressed),
+            turns=self._turns(rotation),
+            norm=latent.norm.weight.floats(),
+            epsilon=latent.norm.epsilon,
+            **between(queries, absorbed),
+            **self._cache.slots(heads.cache),
+        )
+        sizes = count, own, rank, shared, len(rotation.frequencies), rotation.interleaved
+        self._calls.append(Call(compile_kernel(self._isa, cache_latent, *sizes), arguments, self._step.span_count))
+
+        group = max(size for size in range(1, _LATENT_GROUP + 1) if count % size == 0)
+        shape = AttentionShape(group, rank + shared, self._step.span_tokens, latent=rank)
+        mixed = self._attend(absorbed, Tensor(rows, rank, absorbed.buffer), heads, shape, tokens=tokens.count)
+        output = self._new(tokens, count * value_size)
+        arguments = Arguments(ByHead, **between(output, self.linear(mixed, Linear(latent.values))[0]))
+        self._calls.append(Call(compile_kernel(self._isa, join_heads, count, value_size), arguments, tokens.count))
+        return output
+
+    def attend_indexed(
+        self, queries: Tensor, index_queries: Tensor, index_keys: Tensor, heads: Heads, index: Index
+    ) -> Tensor:
+        cache, rotation, size = heads.cache, heads.rotation, index_keys.width
+        context = self._step.most_sections * SECTION_TOKENS
+        block_tokens = min(index.block_tokens, context + 1)  # no larger block could be finished either
+        blocks = min(index.blocks, context // block_tokens)
+        pairs = len(rotation.frequencies)
+        choosing = IndexShape(index_queries.width // size, size, block_tokens, pairs, rotation.interleaved)
+        _check_index(choosing, context)
+        chosen = self._plain(self._new(queries.rows, blocks + 1, np.int32))
+        arguments = Arguments(
+            Choose,
+            offset=2 * math.prod(cache.entry_shape) * PAGE_TOKENS,
+            queries=self._plain(index_queries),
+            new_keys=self._plain(index_keys),
+            turns=self._turns(rotation),
+            chosen=chosen,
+            most_chosen=blocks,
+            **_norm_slots(index.query_norm, index.key_norm),
+            **self._cache.slots(cache),
+        )
+        for kernel in (cache_index_keys, pool_blocks, choose_blocks):
+            self._calls.append(Call(compile_kernel(self._isa, kernel, choosing), arguments, self._step.span_count))
+        shape = AttentionShape(
+            heads.queries // cache.heads, cache.head_size, self._step.span_tokens, block_tokens=block_tokens
+        )
+        output = self._new(queries.rows, queries.width)
+        return self._attend(queries, output, heads, shape, chosen=chosen, most_chosen=blocks)
+
+    def _attend(
+        self, queries: Tensor, output: Tensor, heads: Heads, shape: AttentionShape, **slots: Argument
+    ) -> Tensor:
         arguments = Arguments(
             Attend,
             queries=self._plain(queries),
@@ -49,12 +141,35 @@ class AttentionRecorder(Tape):
             score_scale=heads.score_scale,
             window=min(heads.window or _ENDLESS, _ENDLESS),
             sinks=heads.sinks.floats() if heads.sinks else 0,
-            sections=step.sections,
+            sections=self._step.sections,
             partials=self._cache.partials,
             arrivals=self._cache.arrivals,
+            **slots,
             **self._cache.slots(heads.cache),
         )
-        group = heads.queries // heads.cache.heads
-        kernel = compile_kernel(self._isa, attend, group, heads.cache.head_size, step.span_tokens)
-        self._calls.append(Call(kernel, arguments, step.span_sections, heads.cache.heads))
+        items = heads.queries * shape.span_tokens // shape.most_rows
+        self._calls.append(Call(compile_kernel(self._isa, attend, shape), arguments, self._step.span_sections, items))
         return output
+
+    def _turns(self, rotation: Rotation) -> Argument:
+        return self._step.turns(rotation) if rotation.frequencies else 0
+
+
+def _norm_slots(query: Norm | None, key: Norm | None) -> dict[str, Argument]:
+    slots: dict[str, Argument] = {}
+    for name, norm in (("query", query), ("key", key)):
+        if norm:
+            slots |= {f"{name}_norm": norm.weight.floats(), f"{name}_epsilon": norm.epsilon}
+    return slots
+
+
+def _check_index(shape: IndexShape, context: int) -> None:
+    for what, found, most in (
+        ("index heads", shape.heads, _MOST_INDEX_HEADS),
+        ("channels in an index head", shape.size, _MOST_INDEX_SIZE),
+        ("indexed blocks in this context", context // shape.block_tokens, MOST_BLOCKS),
+    ):
+        if found > most:
+            raise SkerryError(f"The model has {found} {what}, and the CPU kernels take at most {most}.")
+    if 2 * shape.pairs > shape.size:
+        raise SkerryError(f"The model rotates {2 * shape.pairs} channels, but its index heads have {shape.size}.")

@@ -1,11 +1,15 @@
 """Attention, one sequence at a time."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from skerry.backends.torch.ops.rows import RowOps
 from skerry.ops import Heads, Rotation
+from skerry.ops.attention import Index, LatentHeads
 
 
 class AttentionOps(RowOps):
@@ -17,14 +21,50 @@ class AttentionOps(RowOps):
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
+        return self._attend(queries, heads, [None] * len(self.chunks))
+
+    def attend_latent(self, queries: Tensor, compressed: Tensor, latent: LatentHeads) -> Tensor:
+        heads, (_, rank, own) = latent.heads, latent.keys.shape
+        shared = self._rotate(compressed[:, None, rank:], heads.rotation)
+        entries = torch.cat((self.norm(compressed[:, None, :rank], latent.norm), shared), -1)
+        self.cache.write(heads.cache, self.chunks, entries[:, None].split(self.lengths))
+        queries = queries.unflatten(1, (heads.queries, -1))
+        absorbed = torch.einsum("thc,hlc->thl", queries[..., :own], self.weights.floats(latent.keys))
+        queries = torch.cat((absorbed, self._rotate(queries[..., own:], heads.rotation)), -1)
+        mixed = self.attend(queries.flatten(1), heads).unflatten(1, (heads.queries, -1))
+        return torch.einsum("thl,hvl->thv", mixed[..., :rank], self.weights.floats(latent.values)).flatten(1)
+
+    def attend_indexed(
+        self, queries: Tensor, index_queries: Tensor, index_keys: Tensor, heads: Heads, index: Index
+    ) -> Tensor:
+        stored = heads.cache.index
+        assert stored
+        self.cache.write(stored, self.chunks, index_keys.split(self.lengths))
+        asking = self._rotate(
+            self.norm(index_queries.unflatten(1, (-1, stored.size)), index.query_norm), heads.rotation
+        )
+        sequences = zip(asking.split(self.lengths), self.cache.read(stored, self.chunks), strict=True)
+        return self._attend(queries, heads, [self._choose(*pair, heads.rotation, index) for pair in sequences])
+
+    def _choose(self, queries: Tensor, keys: Tensor, rotation: Rotation, index: Index) -> Tensor:
+        """Whether each of the last tokens, whose queries these are, may read each token of the sequence."""
+        size, whole = index.block_tokens, len(keys) // index.block_tokens
+        pooled = self.norm(keys[: whole * size].unflatten(0, (whole, size)).mean(1, keepdim=True), index.key_norm)
+        scores = (queries @ self._rotate(pooled, rotation, np.arange(whole) * size)[:, 0].T).relu().sum(1)
+        ends = torch.arange(len(keys) - len(queries), len(keys), device=self.device) + 1
+        unfinished = torch.arange(whole + 1, device=self.device) >= ends[:, None] // size
+        ranked = pad(scores, (0, 1)).masked_fill(unfinished, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+        return unfinished.scatter(1, ranked[:, : index.blocks], True).repeat_interleave(size, 1)[:, : len(keys)]
+
+    def _attend(self, queries: Tensor, heads: Heads, choices: Sequence[Tensor | None]) -> Tensor:
         mixed = []
         asking = queries.unflatten(1, (heads.queries, -1)).split(self.lengths)
-        for new, entries in zip(asking, self.cache.read(heads.cache, self.chunks), strict=True):
-            keys, values = entries.permute(1, 2, 0, 3)[:, None]  # each [1, heads, tokens, head size]
+        for new, entries, chosen in zip(asking, self.cache.read(heads.cache, self.chunks), choices, strict=True):
+            keys, values = (entries[None, :, part].transpose(1, 2) for part in (0, -1))  # a latent is both
             visible = new.new_ones((len(new), len(entries)), dtype=torch.bool).tril(len(entries) - len(new))
             if heads.window and heads.window < len(entries):
                 visible = visible.triu(len(entries) - len(new) + 1 - heads.window)
-            mask = visible
+            mask = visible = visible if chosen is None else visible & chosen
             if heads.sinks:  # one more token, of zeros, whose score comes from the mask alone
                 sinks = self.weights.floats(heads.sinks)[:, None, None].expand(-1, len(new), 1)
                 mask = torch.cat((visible.float().log().expand(heads.queries, -1, -1), sinks), -1)
@@ -35,11 +75,15 @@ class AttentionOps(RowOps):
             mixed.append(result[0].transpose(0, 1).flatten(1))
         return torch.cat(mixed)
 
-    def _rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """x is [tokens, heads, head size]."""
-        cos, sin = torch.from_numpy(rotation.table(self.positions)).to(self.device).split(1, 1)
+    def _rotate(self, x: Tensor, rotation: Rotation, positions: np.ndarray | None = None) -> Tensor:
+        """x is [tokens, heads, head size], at the step's positions unless others are given."""
+        cos, sin = (
+            torch.from_numpy(rotation.table(self.positions if positions is None else positions))
+            .to(self.device)
+            .split(1, 1)
+        )
         turning, rest = x.tensor_split([2 * len(rotation.frequencies)], -1)
-        pairs, axis = ((-1, 2), -1) if rotation.interleaved else ((2, -1), -2)
+        pairs, axis = ((cos.shape[-1], 2), -1) if rotation.interleaved else ((2, cos.shape[-1]), -2)
         first, second = turning.unflatten(-1, pairs).unbind(axis)
         turned = torch.stack((first * cos - second * sin, second * cos + first * sin), axis)
         return torch.cat((turned.flatten(-2), rest), -1)
