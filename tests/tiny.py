@@ -1,6 +1,7 @@
 """Tiny random models made by transformers, which is also the oracle for them."""
 
 import copy
+import sys
 
 import torch
 import transformers
@@ -32,10 +33,11 @@ DEFAULTS = {
 }
 
 
-def save_tiny(folder, architecture="llama", seed=0, dtype=torch.float32, **config):
+def save_tiny(folder, architecture="llama", seed=0, dtype=torch.float32, initialize=None, **config):
     """Save a model without a tokenizer, as `dtype`, and return it as transformers loads it in float32.
 
     Attention is sharp and norms and biases are far from their usual values, so that every part shows in the logits.
+    `initialize(name, tensor, generator)` may then change any parameter or saved buffer in place.
     """
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(
@@ -43,12 +45,17 @@ def save_tiny(folder, architecture="llama", seed=0, dtype=torch.float32, **confi
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
+    parameters = dict(model.named_parameters())
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
+    for name, parameter in (parameters | buffers).items():
+        if parameter.ndim == 1 or name.endswith("bias"):
             mean, deviation = 1.0 if "norm" in name else 0.0, 0.3
         else:
             mean, deviation = 0.0, (1.4 if "q_proj" in name or "k_proj" in name else 1.0) * parameter.shape[-1] ** -0.5
-        parameter.data.normal_(mean, deviation, generator=generator)
+        if parameter.is_floating_point():
+            parameter.data.normal_(mean, deviation, generator=generator)
+        if initialize:
+            initialize(name, parameter.data, generator)
     model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype).save_pretrained(folder)
     return load_reference(folder)
 
@@ -64,6 +71,7 @@ def reference_logits(model, tokens):
     """
     usual = model.config._attn_implementation
     transformers.AttentionInterface.register("float16_cache", _attend_to_rounded)
+    transformers.AttentionMaskInterface.register("float16_cache", transformers.masking_utils.eager_mask)
     model.set_attn_implementation("float16_cache")
     with torch.no_grad():
         logits = model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
@@ -71,8 +79,6 @@ def reference_logits(model, tokens):
     return logits
 
 
-def _attend_to_rounded(module, queries, keys, values, attention_mask, scaling, **unused):
-    mixed = torch.nn.functional.scaled_dot_product_attention(
-        queries, keys.half().float(), values.half().float(), is_causal=True, scale=scaling, enable_gqa=True
-    )
-    return mixed.transpose(1, 2), None
+def _attend_to_rounded(module, queries, keys, values, *arguments, **options):
+    attend = sys.modules[type(module).__module__].eager_attention_forward  # which knows the model's sinks
+    return attend(module, queries, keys.half().float(), values.half().float(), *arguments, **options)

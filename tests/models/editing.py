@@ -26,7 +26,7 @@ def write_plain_gguf(path, metadata, tensors):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"].value)
     for key, entry in metadata.items():
         if key != "general.architecture":
-            writer.add_key_value(key, entry.value, entry.type)
+            writer.add_key_value(key, entry.value, entry.type, entry.sub_type)
     for name, tensor in tensors.items():
         writer.add_tensor(name, np.ascontiguousarray(tensor))
     writer.write_header_to_file()

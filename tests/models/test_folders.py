@@ -50,8 +50,9 @@ def test_rope_has_the_float32_values_of_transformers(tiny, tmp_path, config):
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda architecture: architecture.model_type)
 def test_defaults_are_those_of_transformers(architecture):
     config = transformers.AutoConfig.for_model(architecture.model_type)
+    stated = config.get_text_config()
     for setting, value in architecture.config_defaults.items():
-        assert getattr(config, setting.config_key, value) == value
+        assert getattr(stated, setting.config_key, value) == value
 
 
 def test_keys_left_out_of_the_config(tiny, tmp_path):

@@ -2,28 +2,33 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+import torch
 
+from skerry.quantization import quantize_model
 from tests.models.editing import export, exported_tensors, write_plain_gguf
-from tests.models.running import PROMPT, assert_same_logits, load, torch_logits
-from tests.models.variants import VARIANTS
-
-# The converter writes neither of these to the file, so its GGUF is another model.
-CONVERTIBLE = [name for name in VARIANTS if name not in ("llama-yarn-untruncated", "llama-yarn-mscale")]
+from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
+from tests.models.variants import CONVERTIBLE, IN_LLAMA_CPP, VARIANTS
+from tests.models.variants.llama import VARIANTS as LLAMAS
 
 # One process for all, because the converter is slow to start. Tiny models have no tokenizer for it to write.
 CONVERT = """
-import sys
+import json, sys
+from pathlib import Path
 source, out, *folders = sys.argv[1:]
 sys.path.insert(0, source)
 import convert_hf_to_gguf
-from conversion.llama import LlamaModel
-LlamaModel.set_vocab = LlamaModel._set_vocab_none
+from conversion import get_model_class
 for index, folder in enumerate(folders):
+    with open(f"{folder}/config.json") as config:
+        converter = get_model_class(json.load(config)["architectures"][0])
+    converter.set_vocab = converter._set_vocab_none
     sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{out}/{index}.gguf"]
+    sys.argv += ["--no-mtp"] if getattr(converter, "supports_mtp_export", False) else []
     convert_hf_to_gguf.main()
 """
 
@@ -41,7 +46,7 @@ def test_runs_what_llama_cpp_converted(tiny, converted, make_executor, variant):
     assert_same_logits(make_executor(load(converted[variant]).decoder).run([PROMPT]), tiny(variant).logits)
 
 
-@pytest.mark.parametrize("variant", [name for name in CONVERTIBLE if name != "llama-yarn-tuned"])
+@pytest.mark.parametrize("variant", [name for name in CONVERTIBLE if name in LLAMAS and name != "llama-yarn-tuned"])
 def test_exports_what_llama_cpp_converts(tiny, converted, variant):
     model, theirs = load(tiny(variant).folder), gguf.GGUFReader(converted[variant])
     tensors, metadata = exported_tensors(model), model.gguf_metadata()
@@ -51,6 +56,17 @@ def test_exports_what_llama_cpp_converts(tiny, converted, variant):
     for key, field in theirs.fields.items():
         if key.startswith(f"{model.architecture}."):
             assert (metadata[key].value, metadata[key].type) == (pytest.approx(field.contents()), field.types[0])
+
+
+@pytest.mark.parametrize("variant", IN_LLAMA_CPP)
+def test_llama_cpp_runs_what_skerry_wrote(tiny, llama_cpp, tmp_path, variant):
+    """Neither side rounds its cache here. llama.cpp runs in a process of its own, because it aborts on a bad file."""
+    path = quantize_model(load(tiny(variant).folder), tmp_path / "model.gguf", "F32", progress=False).path
+    script = Path(__file__).with_name("llama_cpp_logits.py")
+    logits = subprocess.check_output([sys.executable, "-S", script, llama_cpp / "bin", path, *map(str, TOKENS)])
+    with torch.no_grad():
+        expected = tiny(variant).reference(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
+    assert_same_logits(np.frombuffer(logits, np.float32).reshape(expected.shape), expected)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -24,7 +24,7 @@ def with_metadata(checkpoint, changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture mamba .* granitemoe, llama"),
+        ({"model_type": "mamba"}, "architecture mamba .* granitemoe, .*llama"),
         ({"model_type": ABSENT}, "model_type is not set"),
         ({"model_type": ["llama"]}, "model_type .* must be a string"),
         ({"model_type": "llama"}, "7 experts .Mixtral"),
@@ -107,7 +107,7 @@ def llama_gguf(tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"general.architecture": "gemma3"}, "architecture gemma3 .* granitemoe, llama"),
+        ({"general.architecture": "gemma3"}, "architecture gemma3 .* granitemoe, .*llama"),
         ({"general.architecture": ABSENT}, "general.architecture is not set"),
         ({"llama.expert_count": 8}, "8 experts .Mixtral"),
         ({"llama.attention.sliding_window": 64}, "sliding window"),

@@ -1,10 +1,9 @@
 """A whole model: `embed`, `blocks` and `head`, runnable over any range of blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from skerry.cache.layout import KeysAndValues
 from skerry.ops import Linear, Norm, Ops, T
 from skerry.weights import Weight
 
@@ -68,7 +67,7 @@ class Decoder:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token for cache in find(self, KeysAndValues))
+        return sum(cache.bytes_per_token for cache in _gather(self, lambda node: hasattr(node, "bytes_per_token")))
 
     def forward(self, ops: Ops[T], blocks: range | None = None, state: T | None = None) -> T:
         """Run `blocks` (all by default), after `embed` unless given a state, then `head` if they end the model."""
@@ -81,9 +80,12 @@ class Decoder:
 
 def find(tree: object, kind: type[Found]) -> list[Found]:
     """Every distinct `kind` in a tree of layers, in the order of the fields."""
+    return _gather(tree, lambda node: isinstance(node, kind))
 
-    def walk(node: object) -> Iterator[Found]:
-        if isinstance(node, kind):
+
+def _gather(tree: object, is_wanted: Callable[[object], bool]) -> list[Any]:
+    def walk(node: object) -> Iterator[object]:
+        if is_wanted(node):
             yield node
         elif isinstance(node, tuple):
             for item in node:

@@ -22,3 +22,18 @@ class RoutedExperts:
     def forward(self, ops: Ops[T], x: T) -> T:
         routes = ops.route(ops.linear(x, self.router)[0], self.routing)
         return ops.experts(x, routes, self.experts)
+
+
+@dataclass(frozen=True)
+class SharedExperts:
+    """Routed experts, and beside them an MLP that every token takes."""
+
+    routed: RoutedExperts
+    shared: Feedforward
+    gate: Linear | None = None  # one logit, whose sigmoid weighs the shared output
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        shared = ops.feedforward(x, self.shared)
+        if self.gate:
+            shared = ops.gate(shared, ops.linear(x, self.gate)[0], "sigmoid")
+        return ops.add(shared, self.routed.forward(ops, x), 1.0)

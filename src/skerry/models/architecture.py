@@ -1,18 +1,31 @@
 """What an architecture's file declares."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from skerry.layers.decoder import Decoder
-from skerry.models.builder import Builder
-from skerry.models.settings import Setting
+from skerry.models.settings import Setting, Settings
+from skerry.rules import Rule
+
+if TYPE_CHECKING:
+    from skerry.models.builder import Builder
 
 
 @dataclass(frozen=True)
 class Architecture:
     model_type: str  # in config.json
     gguf_name: str  # general.architecture
-    build: Callable[[Builder], Decoder]
+    build: Callable[["Builder"], Decoder]
     config_defaults: Mapping[Setting[Any], Any]  # what transformers assumes for keys that config.json leaves out
-    gguf_interleaves: bool  # whether llama.cpp's converter reorders query and key rows into interleaved pairs
+    gguf_defaults: Mapping[Setting[Any], Any] = field(default_factory=dict)  # likewise for a GGUF header
+    aliases: tuple[str, ...] = ()  # other model types, among them wrappers that keep this model in `text_config`
+    # Where architectures share a GGUF name, tells this one's files from those of the one that has no such test.
+    claims_gguf: Callable[[Settings], bool] | None = None
+    skipped: tuple[str, ...] = ()  # regular expressions that match the start of tensor names, in either kind of file
+    quantization_rules: Callable[[str], Sequence[Rule]] | None = None  # for a scheme; they come before its mix
+
+    zero_centred_norms: bool = False  # whether Hugging Face files store a norm's weight less 1
+    partial_rotation: bool = False  # whether partial_rotary_factor applies
+    gguf_interleaves: bool = False  # whether llama.cpp's converter reorders query and key rows into interleaved pairs
+    gguf_divides_frequencies: bool = False  # whether llama.cpp reads rope_freqs.weight

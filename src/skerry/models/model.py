@@ -1,17 +1,19 @@
 """From a checkpoint to a model, and from a model back to what its GGUF file needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
 from skerry.models.builder import Builder
-from skerry.models.registry import ARCHITECTURES
+from skerry.models.registry import find_architecture
 from skerry.models.rope import DIVISORS_TENSOR
 from skerry.models.settings import TABLE, TEXT, Setting, Settings
 from skerry.models.tensors import Tensors
+from skerry.rules import Rule
 from skerry.weights import Weight
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 _MODEL_TYPE = Setting("model_type", None, TEXT)
 _QUANTIZATION = Setting("quantization_config", None, TABLE)
+_TEXT_CONFIG = Setting("text_config", None, TABLE)
 _GGUF_ARCHITECTURE = "general.architecture"
 
 
@@ -29,9 +32,20 @@ class Model:
         self.checkpoint = checkpoint
         self.architecture = architecture.model_type
         self._gguf_name = architecture.gguf_name
-        self._builder = Builder(settings, Tensors(checkpoint), architecture.gguf_interleaves)
+        self._builder = Builder(architecture, settings, Tensors(checkpoint, architecture.skipped))
         self.decoder = architecture.build(self._builder)
         self._builder.tensors.check_all_used()
+
+    def quantization_rules(self, scheme: str) -> Sequence[Rule]:
+        rules = self._builder.architecture.quantization_rules
+        return rules(scheme) if rules else ()
+
+    def gguf_settings(self) -> dict[str, Any]:
+        """The hyperparameters by their GGUF keys, without the architecture's prefix."""
+        rope = self._builder.rope
+        settings = (*(rope.gguf_settings.items() if rope else ()), *self._builder.settings.used.items())
+        values = {setting.gguf_key: value for setting, value in settings if setting.gguf_key}
+        return {str(hp.FEEDFORWARD_WIDTH.gguf_key): 0} | values  # llama.cpp wants the key even where no layer does
 
     def gguf_metadata(self) -> dict[str, "gguf.GGUFValue"]:
         """The architecture and its hyperparameters, with the types that llama.cpp reads."""
@@ -44,9 +58,12 @@ class Model:
             str: GGUFValueType.STRING,
         }
         metadata = {_GGUF_ARCHITECTURE: GGUFValue(self._gguf_name, GGUFValueType.STRING)}
-        for setting, value in {**self._builder.settings.used, **self._builder.rope.gguf_settings}.items():
-            if setting.gguf_key:
-                metadata[f"{self._gguf_name}.{setting.gguf_key}"] = GGUFValue(value, types[type(value)])
+        for key, value in self.gguf_settings().items():
+            if not isinstance(value, tuple):
+                metadata[f"{self._gguf_name}.{key}"] = GGUFValue(value, types[type(value)])
+            elif value:
+                item = GGUFValueType.get_type(value[0])
+                metadata[f"{self._gguf_name}.{key}"] = GGUFValue(list(value), GGUFValueType.ARRAY, item)
         return metadata
 
     def gguf_weight(self, weight: Weight) -> Weight:
@@ -56,7 +73,7 @@ class Model:
 
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         """The float32 tensors that a GGUF file holds besides the decoder's weights."""
-        divisors = self._builder.rope.gguf_divisors
+        divisors = self._builder.rope.gguf_divisors if self._builder.rope else None
         return {} if divisors is None else {DIVISORS_TENSOR: divisors}
 
 
@@ -69,17 +86,18 @@ def build_model(checkpoint: Checkpoint) -> Model:
 def check_config(config: Mapping[str, Any]) -> None:
     """Refuse what `build_model` would refuse, as far as config.json alone can tell."""
     architecture, settings = _read_config(config, "config.json")
-    architecture.build(Builder(settings, Tensors(None), architecture.gguf_interleaves))
+    architecture.build(Builder(architecture, settings, Tensors(None)))
 
 
 def _read_config(config: Mapping[str, Any], origin: str) -> tuple[Architecture, Settings]:
     stated = Settings(config, origin)
-    architecture = _choose(stated, stated.get(_MODEL_TYPE), {known.model_type: known for known in ARCHITECTURES})
+    architecture = find_architecture(stated.get(_MODEL_TYPE), stated)
+    if text := stated.peek(_TEXT_CONFIG):  # the wrapper owns the head, so it says whether that is tied
+        config = {**config, **text, **{key: config[key] for key in config.keys() & {"tie_word_embeddings"}}}
     if quantization := stated.peek(_QUANTIZATION):
         method = quantization.get("quant_method", "in quantization_config")
         stated.unsupported(f"the quantization method {method}", "the unquantized model, or a GGUF file of it")
-    defaults = {key: value for setting, value in architecture.config_defaults.items() if (key := setting.config_key)}
-    return architecture, Settings({**defaults, **config}, origin)
+    return architecture, Settings(config, origin, defaults=architecture.config_defaults)
 
 
 def _read_gguf(metadata: Mapping[str, Any], origin: str) -> tuple[Architecture, Settings]:
@@ -87,10 +105,5 @@ def _read_gguf(metadata: Mapping[str, Any], origin: str) -> tuple[Architecture, 
     settings = Settings(metadata, origin, str(name))
     if not isinstance(name, str):
         settings.damaged(f"{_GGUF_ARCHITECTURE} is not set")
-    return _choose(settings, name, {known.gguf_name: known for known in ARCHITECTURES}), settings
-
-
-def _choose(settings: Settings, name: str, known: Mapping[str, Architecture]) -> Architecture:
-    if name not in known:
-        settings.unsupported(f"the architecture {name}", ", ".join(sorted(known)))
-    return known[name]
+    architecture = find_architecture(name, settings)
+    return architecture, Settings(metadata, origin, name, architecture.gguf_defaults)

@@ -18,13 +18,15 @@ class Name:
     """A module's names, without a block's prefix and without `.weight` or `.bias`.
 
     `also` lists other ways in which Hugging Face files store its weight, suffix included. One with `{expert}` in it
-    is a tensor for each expert.
+    is a tensor for each expert. A tensor that has no suffix in one kind of file is named in full in both, and is asked
+    for with an empty suffix.
     """
 
     huggingface: str
     gguf: str
     role: Role
     also: tuple[str | Half, ...] = ()
+    aliases: tuple[str, ...] = ()  # other Hugging Face names of the module
 
 
 @dataclass(frozen=True)
@@ -43,23 +45,50 @@ QUERY = Name("self_attn.q_proj", "attn_q", "attention")
 KEY = Name("self_attn.k_proj", "attn_k", "attention")
 VALUE = Name("self_attn.v_proj", "attn_v", "attention")
 ATTENTION_OUTPUT = Name("self_attn.o_proj", "attn_output", "attention")
+QUERY_NORM = Name("self_attn.q_norm", "attn_q_norm", "norm")
+KEY_NORM = Name("self_attn.k_norm", "attn_k_norm", "norm")
+SINKS = Name("self_attn.sinks", "attn_sinks.weight", "attention")
 
 FEEDFORWARD_NORM = Name("post_attention_layernorm", "ffn_norm", "norm")
+POST_ATTENTION_NORM = Name("post_attention_layernorm", "post_attention_norm", "norm")  # the same, in other GGUFs
 MLP = FeedforwardNames(*(Name(f"mlp.{part}_proj", f"ffn_{part}", "mlp") for part in ("gate", "up", "down")))
 
 
 def expert_names(
-    module: str, gate_up: str = "experts.gate_up_proj", down: str = "experts.down_proj"
+    module: str, *aliases: str, gate_up: str = "experts.gate_up_proj.weight", down: str = "experts.down_proj.weight"
 ) -> FeedforwardNames:
     """The experts in `module`: fused under the given names or under transformers' own, or stored one by one."""
+    modules = (module, *aliases)
 
     def name(part: str, numbered: str, *fused: str | Half) -> Name:
-        one_by_one = (f"{module}.experts.{{expert}}.{spelling}.weight" for spelling in (f"{part}_proj", numbered))
+        one_by_one = (f"{m}.experts.{{expert}}.{way}.weight" for m in modules for way in (f"{part}_proj", numbered))
         return Name(f"{module}.experts.{part}_proj", f"ffn_{part}_exps", "expert", (*fused, *one_by_one))
 
-    gates_and_ups = (f"{module}.{gate_up}", f"{module}.experts.gate_up_proj")
+    gates_and_ups = [f"{m}.{tensor}" for m in modules for tensor in (gate_up, "experts.gate_up_proj")]
     return FeedforwardNames(
         name("gate", "w1", *(Half(tensor, 0) for tensor in gates_and_ups)),
         name("up", "w3", *(Half(tensor, 1) for tensor in gates_and_ups)),
-        name("down", "w2", f"{module}.{down}", f"{module}.experts.down_proj"),
+        name("down", "w2", *(f"{m}.{tensor}" for m in modules for tensor in (down, "experts.down_proj"))),
     )
+
+
+def shared_expert_names(module: str, *aliases: str) -> FeedforwardNames:
+    def name(part: str) -> Name:
+        others = tuple(f"{alias}.{part}_proj" for alias in aliases)
+        return Name(f"{module}.{part}_proj", f"ffn_{part}_shexp", "shared_expert", aliases=others)
+
+    return FeedforwardNames(name("gate"), name("up"), name("down"))
+
+
+ROUTER = Name("mlp.gate", "ffn_gate_inp", "router")
+ROUTER_BIAS = Name("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", "router")
+EXPERTS = expert_names("mlp")
+SHARED_EXPERTS = shared_expert_names("mlp.shared_experts")
+
+# Qwen's shared expert, and the gate on its output.
+GATED_SHARED_EXPERT = shared_expert_names("mlp.shared_expert")
+SHARED_EXPERT_GATE = Name("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "router")
+
+# Mixtral's block, which transformers renames as it loads.
+SPARSE_ROUTER = Name("block_sparse_moe.gate", "ffn_gate_inp", "router", aliases=("mlp.gate",))
+SPARSE_EXPERTS = expert_names("block_sparse_moe", "mlp")

@@ -12,7 +12,7 @@ import numpy as np
 
 from skerry.formats import dequantize
 from skerry.models.hyperparameters import CONTEXT
-from skerry.models.settings import FLAG, POSITIVE, SIZE, TABLE, TEXT, Setting, Settings, number
+from skerry.models.settings import COUNT, FLAG, POSITIVE, SIZE, TABLE, TEXT, Setting, Settings, list_of, number
 from skerry.models.tensors import Tensors
 
 OLD_TABLE = Setting("rope_scaling", None, TABLE)
@@ -23,7 +23,9 @@ TYPE = Setting("rope_type", "rope.scaling.type", TEXT)
 OLD_TYPE = Setting("type", None, TEXT)
 BASE = Setting("rope_theta", "rope.freq_base", number(1.001))
 FRACTION = Setting("partial_rotary_factor", None, number(0, 1))
-CHANNELS = Setting(None, "rope.dimension_count", SIZE)
+CHANNELS = Setting("rotary_dim", "rope.dimension_count", SIZE)
+# Which pairs follow time, height and width in an image. In text all three are the position.
+SECTIONS = Setting("mrope_section", "rope.dimension_sections", list_of(COUNT))
 FACTOR = Setting("factor", "rope.scaling.factor", number(1e-3, 1e9))
 OLD_FACTOR = Setting(None, "rope.scale_linear", FACTOR.kind)
 ORIGINAL_CONTEXT = Setting("original_max_position_embeddings", "rope.scaling.original_context_length", SIZE)
@@ -34,7 +36,7 @@ FAST_TURNS = Setting("high_freq_factor", None, POSITIVE)
 
 YARN_FAST_TURNS = Setting("beta_fast", "rope.scaling.yarn_beta_fast", number(0))
 YARN_SLOW_TURNS = Setting("beta_slow", "rope.scaling.yarn_beta_slow", number(0))
-YARN_TRUNCATES = Setting("truncate", None, FLAG)
+YARN_TRUNCATES = Setting("truncate", "rope.scaling.yarn_truncate", FLAG)  # not a key that llama.cpp reads
 YARN_MAGNITUDE = Setting("attention_factor", "rope.scaling.yarn_attn_factor", POSITIVE)
 YARN_GROWTH = Setting("mscale", None, number(0, 1e3))
 YARN_SHARED_GROWTH = Setting("mscale_all_dim", None, number(0, 1e3))
@@ -51,39 +53,75 @@ class Rope:
     # How to say the same in GGUF: settings, and a tensor that divides the frequencies where they do not suffice.
     gguf_settings: Mapping[Setting[Any], Any] = field(default_factory=dict)
     gguf_divisors: np.ndarray | None = None
+    # YaRN's factor, mscale and mscale_all_dim, by which DeepSeek also scales its scores.
+    yarn_factor: float = 1.0
+    yarn_rate: float | None = None
+    yarn_shared_rate: float | None = None
 
 
-def read_rope(settings: Settings, tensors: Tensors, head_size: int) -> Rope:
-    if head_size % 2 or head_size > _MOST_CHANNELS:
-        settings.unsupported(f"a head size of {head_size}", f"even sizes up to {_MOST_CHANNELS}")
-    rope = _from_gguf(settings, tensors, head_size) if settings.is_gguf else _from_config(settings, head_size)
-    return replace(rope, gguf_settings={**rope.gguf_settings, CHANNELS: head_size})
+def yarn_growth(factor: float, rate: float = 1.0) -> float:
+    return 1 + 0.1 * rate * math.log(max(factor, 1))
 
 
-def _from_config(settings: Settings, channels: int) -> Rope:
+def rotated_channels(settings: Settings, head_size: int, may_be_partial: bool) -> int:
+    if settings.is_gguf:
+        channels = settings.peek(CHANNELS) or head_size
+    else:
+        scaling = _scaling(settings)
+        fraction = scaling.peek(FRACTION) or settings.peek(FRACTION)
+        if not may_be_partial:
+            # transformers ignores the fraction with the default type, and cannot run the other types with one.
+            if fraction not in (None, 1) and _type(scaling) != "default":
+                settings.unsupported(f"partial_rotary_factor with the RoPE type {_type(scaling)}", "whole heads")
+            return head_size
+        channels = int(head_size * fraction) if fraction else settings.peek(CHANNELS) or head_size
+    if channels > head_size or (channels < head_size and not may_be_partial):
+        settings.unsupported(f"rotating {channels} of a head's {head_size} channels", "rotating whole heads")
+    return channels
+
+
+def read_rope(settings: Settings, tensors: Tensors, channels: int, may_divide: bool) -> Rope:
+    """`may_divide` says whether llama.cpp would read the tensor of divisors."""
+    if channels % 2 or not 0 < channels <= _MOST_CHANNELS:
+        settings.unsupported(f"a rotated head size of {channels}", f"even sizes from 2 to {_MOST_CHANNELS}")
+    if settings.is_gguf:
+        rope, sections = _from_gguf(settings, tensors, channels, may_divide), settings.peek(SECTIONS)
+    else:
+        rope, sections = _from_config(settings, channels, may_divide), _scaling(settings).peek(SECTIONS)
+    in_images: dict[Setting[Any], Any] = {SECTIONS: (*sections, 0, 0, 0)[:4]} if sections else {}
+    return replace(rope, gguf_settings={**rope.gguf_settings, **in_images, CHANNELS: channels})
+
+
+def _scaling(settings: Settings) -> Settings:
     table = settings.peek(OLD_TABLE) or settings.peek(NEW_TABLE) or {}
     if any(isinstance(value, Mapping) for value in table.values()):
         settings.unsupported("a RoPE for each type of layer", "one RoPE for all layers")
-    scaling = Settings(table, settings.origin)
-    base = scaling.peek(BASE) or settings.peek(BASE) or 10000.0
+    return Settings(table, settings.origin)
+
+
+def _type(scaling: Settings) -> str:
     kind = scaling.peek(TYPE) or scaling.peek(OLD_TYPE) or "default"
+    return "default" if kind == "mrope" else kind
+
+
+def _from_config(settings: Settings, channels: int, may_divide: bool) -> Rope:
+    scaling = _scaling(settings)
+    base = scaling.peek(BASE) or settings.peek(BASE) or 10000.0
+    kind = _type(scaling)
     original = settings.peek(ORIGINAL_CONTEXT) or scaling.peek(ORIGINAL_CONTEXT) or settings.get(CONTEXT)
-    if kind == "default":  # transformers ignores FRACTION here, and cannot run the other types with one
+    if kind == "default":
         return _linear(base, channels, 1.0)
-    if (scaling.peek(FRACTION) or settings.peek(FRACTION) or 1) != 1:
-        settings.unsupported(f"partial_rotary_factor with the RoPE type {kind}", "rotating whole heads")
     if kind == "linear":
         return _linear(base, channels, scaling.get(FACTOR))
     if kind == "llama3":
         return _llama3(scaling, base, channels, original)
     if kind == "yarn":
-        return _yarn(scaling, base, channels, original, scaling.get(FACTOR, settings.get(CONTEXT) / original))
+        factor = scaling.get(FACTOR, settings.get(CONTEXT) / original)
+        return _yarn(scaling, base, channels, original, factor, may_divide)
     settings.unsupported(f"the RoPE type {kind}", "default, linear, llama3, yarn")
 
 
-def _from_gguf(settings: Settings, tensors: Tensors, channels: int) -> Rope:
-    if (rotated := settings.peek(CHANNELS) or channels) != channels:
-        settings.unsupported(f"rotating {rotated} of a head's {channels} channels", "rotating whole heads")
+def _from_gguf(settings: Settings, tensors: Tensors, channels: int, may_divide: bool) -> Rope:
     base = settings.peek(BASE) or 10000.0
     kind = settings.peek(TYPE) or "linear"
     factor = settings.peek(FACTOR) or settings.peek(OLD_FACTOR) or 1.0
@@ -92,7 +130,8 @@ def _from_gguf(settings: Settings, tensors: Tensors, channels: int) -> Rope:
     elif kind == "yarn":
         if settings.peek(YARN_MIX) not in (None, -1, 1):
             settings.unsupported(f"{settings.key(YARN_MIX)} = {settings.peek(YARN_MIX)}", "1")
-        rope = _yarn(settings, base, channels, settings.peek(ORIGINAL_CONTEXT) or settings.get(CONTEXT), factor)
+        original = settings.peek(ORIGINAL_CONTEXT) or settings.get(CONTEXT)
+        rope = _yarn(settings, base, channels, original, factor, may_divide)
     else:
         settings.unsupported(f"the RoPE type {kind}", "none, linear, yarn")
     if gain := settings.peek(MAGNITUDE):
@@ -103,7 +142,7 @@ def _from_gguf(settings: Settings, tensors: Tensors, channels: int) -> Rope:
     if tensors.shape(DIVISORS_TENSOR) is None:
         return rope
     stored = tensors.take(DIVISORS_TENSOR, (channels // 2,))
-    divisors = dequantize(stored.format, stored.read())
+    divisors = dequantize(stored.format, stored.rows(0, 1))[0]
     if not all(map(POSITIVE.accepts, divisors.tolist())):
         settings.damaged(f"each value in {DIVISORS_TENSOR} must be {POSITIVE.description}")
     both = divisors if rope.gguf_divisors is None else divisors * rope.gguf_divisors
@@ -134,14 +173,11 @@ def _llama3(scaling: Settings, base: float, channels: int, original: int) -> Rop
     return Rope(frequencies, gguf_settings={BASE: base}, gguf_divisors=plain / frequencies)
 
 
-def _yarn(scaling: Settings, base: float, channels: int, original: int, factor: float) -> Rope:
+def _yarn(scaling: Settings, base: float, channels: int, original: int, factor: float, may_divide: bool) -> Rope:
     """As `_llama3`, but the blend is linear in the pair's index, and the rotation also lengthens its vectors."""
 
     def pair_that_turns(times: float) -> float:
         return channels * (math.log(original) - math.log(times * 2 * math.pi)) / (2 * math.log(base))
-
-    def growth(rate: float) -> float:
-        return 1 + 0.1 * rate * math.log(max(factor, 1))
 
     fast, slow = scaling.peek(YARN_FAST_TURNS) or 32.0, scaling.peek(YARN_SLOW_TURNS) or 1.0
     truncates = scaling.peek(YARN_TRUNCATES) is not False
@@ -154,11 +190,12 @@ def _yarn(scaling: Settings, base: float, channels: int, original: int, factor: 
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
 
     rate, shared_rate = scaling.peek(YARN_GROWTH), scaling.peek(YARN_SHARED_GROWTH)
-    usual = growth(rate) / growth(shared_rate) if rate and shared_rate else growth(1)
+    growth = yarn_growth(factor)
+    usual = yarn_growth(factor, rate) / yarn_growth(factor, shared_rate) if rate and shared_rate else growth
     magnitude = scaling.peek(YARN_MAGNITUDE) or usual
-    if (fast, slow, truncates) != (32, 1, True) or factor < 1:  # llama.cpp's YaRN has no other blend
-        return Rope(frequencies, magnitude, {BASE: base, MAGNITUDE: magnitude}, 1 / periods / frequencies)
-    gain = magnitude / growth(1)
-    return Rope(
-        frequencies, magnitude, {BASE: base, TYPE: "yarn", FACTOR: factor, ORIGINAL_CONTEXT: original, MAGNITUDE: gain}
-    )
+    rope = Rope(frequencies, magnitude, yarn_factor=factor, yarn_rate=rate, yarn_shared_rate=shared_rate)
+    if may_divide and ((fast, slow, truncates) != (32, 1, True) or factor < 1):  # llama.cpp's YaRN has no other blend
+        return replace(rope, gguf_settings={BASE: base, MAGNITUDE: magnitude}, gguf_divisors=1 / periods / frequencies)
+    stored: dict[Setting[Any], Any] = {BASE: base, TYPE: "yarn", FACTOR: factor, ORIGINAL_CONTEXT: original}
+    stored |= {MAGNITUDE: magnitude / growth, YARN_FAST_TURNS: fast, YARN_SLOW_TURNS: slow, YARN_TRUNCATES: truncates}
+    return replace(rope, gguf_settings=stored)

@@ -1,9 +1,12 @@
 """Checked reading of hyperparameters, from config.json or from GGUF metadata."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Generic, NoReturn, TypeVar
+
+import numpy as np
 
 from skerry.errors import SkerryError
 
@@ -19,10 +22,10 @@ class Kind(Generic[V]):
     convert: Callable[[Any], V]
 
 
-def count(most: int) -> Kind[int]:
+def count(most: int, least: int = 1) -> Kind[int]:
     return Kind(
-        f"a whole number from 1 to {most}",
-        lambda value: type(value) in (int, float) and 1 <= value <= most and value == int(value),
+        f"a whole number from {least} to {most}",
+        lambda value: type(value) in (int, float) and least <= value <= most and value == int(value),
         int,
     )
 
@@ -36,7 +39,26 @@ def number(least: float, most: float = 1e30) -> Kind[float]:
     )
 
 
+def list_of(item: Kind[V]) -> Kind[tuple[V, ...]]:
+    return Kind(
+        f"a list in which each item is {item.description}",
+        lambda value: isinstance(value, Sequence) and not isinstance(value, str) and all(map(item.accepts, value)),
+        lambda value: tuple(map(item.convert, value)),
+    )
+
+
+def one_or_list_of(item: Kind[V]) -> Kind[tuple[V, ...]]:
+    """For a value that may be given once or for each layer. Read it with `Settings.each_layer`."""
+    several = list_of(item)
+    return Kind(
+        f"{item.description}, or a list of such",
+        lambda value: item.accepts(value) or several.accepts(value),
+        lambda value: several.convert([value] if item.accepts(value) else value),
+    )
+
+
 SIZE = count(2**31 - 1)
+COUNT = count(2**31 - 1, least=0)
 POSITIVE = number(1e-30)
 FLAG = Kind("true or false", lambda value: isinstance(value, bool), bool)
 TEXT = Kind("a string", lambda value: isinstance(value, str), str)
@@ -50,16 +72,24 @@ class Setting(Generic[V]):
     config_key: str | None
     gguf_key: str | None  # without the architecture's prefix
     kind: Kind[V]
+    also: tuple[str, ...] = ()  # other spellings in config.json
 
 
 class Settings:
     """One checkpoint's hyperparameters. What a model reads from here is what its GGUF file will hold."""
 
-    def __init__(self, values: Mapping[str, Any], origin: str, gguf_architecture: str | None = None) -> None:
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        origin: str,
+        gguf_architecture: str | None = None,
+        defaults: Mapping[Setting[Any], Any] = MappingProxyType({}),
+    ) -> None:
         self._values = values
         self._gguf_architecture = gguf_architecture
         self.origin = origin
         self.used: dict[Setting[Any], Any] = {}
+        self._defaults = {self.key(setting): value for setting, value in defaults.items()}
 
     @property
     def is_gguf(self) -> bool:
@@ -68,15 +98,20 @@ class Settings:
     def key(self, setting: Setting[Any]) -> str | None:
         if self.is_gguf:
             return setting.gguf_key and f"{self._gguf_architecture}.{setting.gguf_key}"
-        return setting.config_key
+        spellings = (setting.config_key, *setting.also)
+        return next((key for key in spellings if key and self._values.get(key) is not None), setting.config_key)
 
     def peek(self, setting: Setting[V]) -> V | None:
         """The checked value, or None if it is unset, without counting it as used."""
         key = self.key(setting)
-        value = self._values.get(key) if key else None
-        if value is None or (self.is_gguf and type(value) in (int, float) and value == 0):  # llama.cpp's "unset"
+        value = self._values.get(key, self._defaults.get(key)) if key else None
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
+        if value is None:
             return None
         if not setting.kind.accepts(value):
+            if self.is_gguf and type(value) in (int, float) and value == 0:  # llama.cpp's "unset"
+                return None
             self.damaged(f"{key} is {reprlib.repr(value)}, but must be {setting.kind.description}")
         return setting.kind.convert(value)
 
@@ -89,6 +124,21 @@ class Settings:
             self.damaged(f"{self.key(setting)} is not set")
         self.used[setting] = value
         return value
+
+    def each_layer(self, setting: Setting[tuple[V, ...]], layers: int) -> tuple[V, ...] | None:
+        """As `peek`, with one item for each layer. Further items belong to layers that predict more tokens."""
+        items = self.peek(setting)
+        if items is None:
+            return None
+        if len(items) == 1:
+            return items * layers
+        if len(items) < layers:
+            self.damaged(f"{self.key(setting)} has {len(items)} items, but there are {layers} layers")
+        return items[:layers]
+
+    def record(self, setting: Setting[V], value: V) -> None:
+        """Give a GGUF file this value, where it is worked out and not read."""
+        self.used[setting] = value
 
     def damaged(self, fault: str) -> NoReturn:
         raise SkerryError(f"{self.origin}: {fault}. Correct it, or download or convert the model again.")

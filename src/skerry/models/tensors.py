@@ -1,26 +1,35 @@
 """Finding a model's weights among a checkpoint's tensors, with every shape checked and every tensor accounted for."""
 
-from dataclasses import replace
+import re
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from skerry.checkpoints.checkpoint import Checkpoint, StoredTensor
+from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.errors import SkerryError
-from skerry.formats import row_bytes
 from skerry.models.names import Half, Name
-from skerry.weights import Weight
+from skerry.weights import Part, Weight
+from skerry.weights.parts import Derived
 
-# Buffers that older versions of transformers saved, and that every version computes from the config.
-_HARMLESS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_NEVER_USED = (
+    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # saved by older transformers, and computed from the config
+    r"(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|mm_projector|mtp)\.",
+)
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # where a multimodal model keeps its text
 
 
 class Tensors:
     """Without a checkpoint, weights come back with no parts: that checks a config before its weights download."""
 
-    def __init__(self, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, checkpoint: Checkpoint | None, skipped: Iterable[str] = ()) -> None:
         self._checkpoint = checkpoint
-        self._stored = checkpoint.tensors if checkpoint else {}
         self._is_gguf = checkpoint is not None and checkpoint.kind == "gguf"
+        self._skipped = [*_NEVER_USED, *skipped]
         self._used: set[str] = set()
+        self._stored: dict[str, Part] = {}
+        for name, part in checkpoint.tensors.items() if checkpoint else ():
+            plain = _WRAPPER.sub("", name) if "language_model." in name else name
+            if self._stored.setdefault(plain, part) is not part:
+                self._refuse(f"{name} and {self._stored[plain].name} are the same weight")
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
         return self._stored[tensor].shape if tensor in self._stored else None
@@ -29,49 +38,44 @@ class Tensors:
         return self._spelling(name, layer, suffix) is not None
 
     def weight(self, name: Name, layer: int | None, shape: tuple[int, ...], suffix: str = "weight") -> Weight:
-        parts = self._parts(self._spelling(name, layer, suffix) or self._spellings(name, layer, suffix)[0], shape)
-        return Weight(*_full_names(name, layer, suffix), name.role, layer, shape, parts)
+        return self.made(name, layer, shape, lambda: self.parts(name, layer, shape, suffix), suffix)
 
-    def take(self, tensor: str, shape: tuple[int, ...]) -> StoredTensor:
-        if tensor not in self._stored:
-            self._refuse(f"the model needs the tensor {tensor}, which is missing")
-        stored = self._stored[tensor]
-        if stored.shape != shape:
-            self._refuse(f"{tensor} has the shape {list(stored.shape)}, but the model's config needs {list(shape)}")
-        self._used.add(tensor)
-        return stored
+    def derived(
+        self,
+        name: Name,
+        layer: int | None,
+        shape: tuple[int, ...],
+        stored_shape: tuple[int, ...],
+        derive: Callable[[Part], Part],
+        suffix: str = "weight",
+    ) -> Weight:
+        """A weight that GGUF stores as it is used, and that Hugging Face files store in another form."""
+        return self.made(name, layer, shape, lambda: map(derive, self.parts(name, layer, stored_shape, suffix)), suffix)
 
-    def check_all_used(self) -> None:
-        if unused := [name for name in self._stored if name not in self._used and not name.endswith(_HARMLESS)]:
-            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
-            self._refuse(f"the model that its config describes does not use {', '.join(unused[:3])}{more}")
-
-    def _spellings(self, name: Name, layer: int | None, suffix: str) -> list[str | Half]:
-        huggingface, gguf = _full_names(name, layer, suffix)
-        if self._is_gguf:
-            return [gguf]
-        if suffix != "weight":
-            return [huggingface]
-        prefix = _prefixes(layer)[0]
-        others = [Half(prefix + way.tensor, way.index) if isinstance(way, Half) else prefix + way for way in name.also]
-        # No file has a tensor under the name that Skerry gives to stacked experts.
-        return others if name.role == "expert" else [huggingface, *others]
-
-    def _spelling(self, name: Name, layer: int | None, suffix: str) -> str | Half | None:
-        for spelling in self._spellings(name, layer, suffix):
-            if (spelling.tensor if isinstance(spelling, Half) else spelling.format(expert=0)) in self._stored:
-                return spelling
-        return None
-
-    def _parts(self, spelling: str | Half, shape: tuple[int, ...]) -> tuple[StoredTensor, ...]:
+    def made(
+        self,
+        name: Name,
+        layer: int | None,
+        shape: tuple[int, ...],
+        make: Callable[[], Iterable[Part]],
+        suffix: str = "weight",
+    ) -> Weight:
+        """As `derived`, from any tensors: `make` gets them with `parts`. A GGUF that has the weight does without it."""
         if self._checkpoint is None:
-            return ()
+            parts: Iterable[Part] = ()
+        elif self._is_gguf and self.has(name, layer, suffix):
+            parts = self.parts(name, layer, shape, suffix)
+        else:
+            parts = make()
+        return Weight(*_full_names(name, layer, suffix), name.role, layer, shape, tuple(parts))
+
+    def parts(self, name: Name, layer: int | None, shape: tuple[int, ...], suffix: str = "weight") -> tuple[Part, ...]:
+        """What is stored under a name: one part, or one for each expert."""
+        spelling = self._spelling(name, layer, suffix) or self._spellings(name, layer, suffix)[0]
         if isinstance(spelling, Half):
             experts, rows, columns = shape
             fused = self.take(spelling.tensor, (experts, 2 * rows, columns))
-            size = rows * row_bytes(fused.format, columns)
-            offsets = range(fused.offset + spelling.index * size, fused.offset + fused.nbytes, 2 * size)
-            return tuple(replace(fused, shape=(rows, columns), offset=at) for at in offsets)
+            return tuple(_run(fused, (2 * expert + spelling.index) * rows, shape[1:]) for expert in range(experts))
         if "{expert}" not in spelling:
             return (self.take(spelling, shape),)
         parts = tuple(self.take(spelling.format(expert=expert), shape[1:]) for expert in range(shape[0]))
@@ -79,6 +83,45 @@ class Tensors:
             if part.format != parts[0].format:
                 self._refuse(f"{part.name} is {part.format.name}, but {parts[0].name} is {parts[0].format.name}")
         return parts
+
+    def take(self, tensor: str, shape: tuple[int, ...]) -> Part:
+        """Files differ in whether they keep axes of size 1 before the last."""
+        if tensor not in self._stored:
+            self._refuse(f"the model needs the tensor {tensor}, which is missing")
+        stored = self._stored[tensor]
+        self._used.add(tensor)
+        if stored.shape == shape:
+            return stored
+        if _squeezed(stored.shape) != _squeezed(shape):
+            self._refuse(f"{tensor} has the shape {list(stored.shape)}, but the model's config needs {list(shape)}")
+        return _run(stored, 0, shape)
+
+    def skip_layers(self, layers: range) -> None:
+        self._skipped += [re.escape(prefix) for layer in layers for prefix in _prefixes(layer)]
+
+    def check_all_used(self) -> None:
+        skipped = re.compile("|".join(self._skipped))
+        if unused := [name for name in self._stored if name not in self._used and not skipped.match(name)]:
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            self._refuse(f"the model that its config describes does not use {', '.join(unused[:3])}{more}")
+
+    def _spellings(self, name: Name, layer: int | None, suffix: str) -> list[str | Half]:
+        huggingface, gguf = _full_names(name, layer, suffix)
+        if self._is_gguf:
+            return [gguf]
+        prefix = _prefixes(layer)[0]
+        modules = [huggingface, *(_suffixed(prefix + alias, suffix) for alias in name.aliases)]
+        if suffix == "bias":
+            return [*modules]
+        others = [Half(prefix + way.tensor, way.index) if isinstance(way, Half) else prefix + way for way in name.also]
+        # No published file has a tensor under the name that Skerry gives to stacked experts.
+        return others if name.role == "expert" and others else [*modules, *others]
+
+    def _spelling(self, name: Name, layer: int | None, suffix: str) -> str | Half | None:
+        for spelling in self._spellings(name, layer, suffix):
+            if (spelling.tensor if isinstance(spelling, Half) else spelling.format(expert=0)) in self._stored:
+                return spelling
+        return None
 
     def _refuse(self, fault: str) -> NoReturn:
         assert self._checkpoint
@@ -88,10 +131,25 @@ class Tensors:
         )
 
 
+def _run(source: Part, start: int, shape: tuple[int, ...]) -> Part:
+    """The rows from `start` on that fill `shape`, without a copy."""
+    return Derived(
+        source.name, source.path, source.format, shape, lambda first, stop: source.rows(start + first, start + stop)
+    )
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*(size for size in shape[:-1] if size != 1), *shape[-1:])
+
+
+def _suffixed(module: str, suffix: str) -> str:
+    return f"{module}.{suffix}" if suffix else module
+
+
 def _prefixes(layer: int | None) -> tuple[str, str]:
     return ("", "") if layer is None else (f"model.layers.{layer}.", f"blk.{layer}.")
 
 
 def _full_names(name: Name, layer: int | None, suffix: str) -> tuple[str, str]:
     huggingface, gguf = _prefixes(layer)
-    return f"{huggingface}{name.huggingface}.{suffix}", f"{gguf}{name.gguf}.{suffix}"
+    return _suffixed(huggingface + name.huggingface, suffix), _suffixed(gguf + name.gguf, suffix)

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+import numpy as np
+
 from skerry.formats import F16, FORMATS, Format
-from skerry.layers.attention import Attention
-from skerry.layers.decoder import Decoder, find
-from skerry.layers.feedforward import RoutedExperts
 from skerry.models import Model
-from skerry.rules import Proportions, deciding_rule, mix_rules
+from skerry.rules import Proportions, Rule, deciding_rule, holds_values, mix_rules, scheme_named
 from skerry.weights import Weight
 
 # What llama-quantize gives a row that blocks of 256 do not divide.
@@ -19,7 +18,9 @@ _NARROWER = MappingProxyType(
 
 def plan_formats(model: Model, scheme: str | None) -> Mapping[Weight, Format]:
     """A format for every weight, in the model's order. With no scheme, each stays as it is stored."""
-    rules = [] if scheme is None else mix_rules(scheme, _proportions(model.decoder))
+    rules: list[Rule] = []
+    if scheme is not None:
+        rules = [*model.quantization_rules(scheme_named(scheme)), *mix_rules(scheme, _proportions(model))]
     plan = {}
     for weight in model.decoder.weights:
         rule = deciding_rule(rules, weight, "format")
@@ -27,12 +28,15 @@ def plan_formats(model: Model, scheme: str | None) -> Mapping[Weight, Format]:
     return plan
 
 
-def _proportions(decoder: Decoder) -> Proportions:
-    heads = find(decoder, Attention)[0].heads
+def _proportions(model: Model) -> Proportions:
+    """As llama-quantize sees the model: by its GGUF header, and by the first layer where that has a list."""
+    decoder, header = model.decoder, model.gguf_settings()
+    queries, cached = (int(np.ravel(header.get(f"attention.head_count{kind}", 0))[0]) for kind in ("", "_kv"))
     return Proportions(
         layers=len(decoder.blocks),
-        query_group=heads.queries // heads.cache.heads,
-        experts=max((layer.routing.experts for layer in find(decoder, RoutedExperts)), default=0),
+        value_layers=tuple(weight.layer or 0 for weight in decoder.weights if holds_values(weight)),
+        query_group=queries // cached if cached else 0,
+        experts=header.get("expert_count", 0),
         tied_head=decoder.head.projection.weight is decoder.embed.table,
     )
 

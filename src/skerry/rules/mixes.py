@@ -8,6 +8,7 @@ from types import MappingProxyType
 from skerry.errors import SkerryError
 from skerry.formats import F32, FORMATS, FloatFormat
 from skerry.rules.rule import Match, Rule
+from skerry.weights import Weight
 
 # Each scheme, and the format that most of its weights take.
 SCHEMES = MappingProxyType(
@@ -21,7 +22,14 @@ SCHEMES = MappingProxyType(
 )  # fmt: skip
 _ALIASES = MappingProxyType({"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"})
 
-_KEY, _VALUE, _OUTPUT, _DOWN = "*.attn_k.weight", "*.attn_v.weight", "*.attn_output.weight", "*.ffn_down*.weight"
+_KEY, _OUTPUT, _DOWN = "*.attn_k.weight", "*.attn_output.weight", "*.ffn_down*.weight"
+_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
+_FLOAT32 = (
+    Match(role="norm"),
+    Match(role="router"),
+    Match(vector=True),
+    *(Match(gguf_name=name) for name in ("*.bias", "*.ssm_a", "*.ssm_conv1d*")),
+)
 
 
 @dataclass(frozen=True)
@@ -29,9 +37,14 @@ class Proportions:
     """All that a mix needs to know about a model."""
 
     layers: int
+    value_layers: tuple[int, ...]  # those with a weight that `holds_values`
     query_group: int  # query heads for each key-value head
     experts: int
     tied_head: bool
+
+
+def holds_values(weight: Weight) -> bool:
+    return weight.gguf_name.endswith(_VALUES)
 
 
 def scheme_named(name: str) -> str:
@@ -48,7 +61,7 @@ def mix_rules(scheme: str, model: Proportions) -> list[Rule]:
     """Rules that give every weight a format."""
     scheme = scheme_named(scheme)
     usual = SCHEMES[scheme]
-    rules = [Rule(match, F32) for match in (Match(role="norm"), Match(role="router"), Match(gguf_name="*.bias"))]
+    rules = [Rule(match, F32) for match in _FLOAT32]
     if not isinstance(usual, FloatFormat):
         if scheme != "Q8_0":
             rules.append(Rule(Match(role="embedding" if model.tied_head else "head"), FORMATS["Q6_K"]))
@@ -70,28 +83,29 @@ def _favoured_layers(layers: int) -> frozenset[int]:
 def _eight_expert_rules(scheme: str) -> list[Rule]:
     """In a model shaped like Mixtral, attention is so small a share that more bits for it cost little."""
     raised = scheme in ("Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_XS", "IQ4_NL", "Q4_K_S", "Q4_K_M")
-    return [_rule(_KEY, "Q8_0"), _rule(_VALUE, "Q8_0"), _rule(_OUTPUT, "Q5_K" if raised else SCHEMES[scheme].name)]
+    values = [_rule(f"*.{name}", "Q8_0") for name in _VALUES]
+    return [_rule(_KEY, "Q8_0"), *values, _rule(_OUTPUT, "Q5_K" if raised else SCHEMES[scheme].name)]
 
 
 def _value_rules(scheme: str, model: Proportions) -> list[Rule]:
-    widely_shared = model.query_group >= 4
-    raised = {
-        "Q2_K": [_rule(_VALUE, "Q4_K" if widely_shared else "Q3_K")],
-        "Q2_K_S": [_rule(_VALUE, "Q4_K")] if widely_shared else [],
-        "Q3_K_M": [_rule(_VALUE, "Q5_K", range(2)), _rule(_VALUE, "Q4_K")],
-        "Q3_K_L": [_rule(_VALUE, "Q5_K")],
-        "IQ4_XS": [_rule(_VALUE, "Q5_K")] if widely_shared else [],
-        "IQ4_NL": [_rule(_VALUE, "Q5_K")] if widely_shared else [],
-        "Q4_K_S": [_rule(_VALUE, "Q5_K", range(4))],
-        "Q4_K_M": [_rule(_VALUE, "Q6_K", _favoured_layers(model.layers))],
-        "Q5_K_M": [_rule(_VALUE, "Q6_K", _favoured_layers(model.layers))],
-    }.get(scheme, [])
-    if model.layers != 80 or model.query_group == 1:
-        return raised
-    # Llama 70B's shape, where values take Q5_K in place of these two.
-    coarse = (FORMATS["Q3_K"], FORMATS["Q4_K"])
-    rules = [*raised, _rule(_VALUE, SCHEMES[scheme].name)]
-    return [Rule(rule.match, FORMATS["Q5_K"]) if rule.format in coarse else rule for rule in rules]
+    """llama-quantize counts the layers that have values, not all layers."""
+    widely_shared, every = model.query_group >= 4, model.value_layers
+    favoured = [every[index] for index in _favoured_layers(len(every))]
+    choices: dict[str, list[tuple[str, Container[int]]]] = {
+        "Q2_K": [("Q4_K" if widely_shared else "Q3_K", every)],
+        "Q2_K_S": [("Q4_K", every)] if widely_shared else [],
+        "Q3_K_M": [("Q5_K", every[:2]), ("Q4_K", every)],
+        "Q3_K_L": [("Q5_K", every)],
+        "IQ4_XS": [("Q5_K", every)] if widely_shared else [],
+        "IQ4_NL": [("Q5_K", every)] if widely_shared else [],
+        "Q4_K_S": [("Q5_K", every[:4])],
+        "Q4_K_M": [("Q6_K", favoured)],
+        "Q5_K_M": [("Q6_K", favoured)],
+    }
+    chosen = [*choices.get(scheme, []), (SCHEMES[scheme].name, every)]
+    if model.layers == 80 and model.query_group > 1:  # Llama 70B's shape, where Q5_K replaces these two
+        chosen = [("Q5_K" if format in ("Q3_K", "Q4_K") else format, layers) for format, layers in chosen]
+    return [_rule(f"*.{name}", format, layers) for format, layers in chosen for name in _VALUES]
 
 
 def _output_rules(scheme: str) -> list[Rule]:

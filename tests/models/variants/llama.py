@@ -25,3 +25,5 @@ VARIANTS = {
     "granite-biases-untied": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
     "granite-float16-one-active": ("granitemoe", {"dtype": "float16", "num_experts_per_tok": 1}),
 }
+
+NOT_CONVERTIBLE = ("llama-yarn-untruncated", "llama-yarn-mscale")

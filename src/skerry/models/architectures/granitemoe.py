@@ -35,6 +35,7 @@ ARCHITECTURE = Architecture(
     gguf_name="granitemoe",
     build=build,
     gguf_interleaves=True,
+    gguf_divides_frequencies=True,
     config_defaults=MappingProxyType(
         {
             **llama.ARCHITECTURE.config_defaults,

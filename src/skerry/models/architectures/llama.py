@@ -27,6 +27,7 @@ ARCHITECTURE = Architecture(
     gguf_name="llama",
     build=build,
     gguf_interleaves=True,
+    gguf_divides_frequencies=True,
     config_defaults=MappingProxyType(
         {
             hp.VOCABULARY: 32000,

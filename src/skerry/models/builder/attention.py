@@ -1,0 +1,110 @@
+"""Grouped-query attention and its rotation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from skerry.cache.layout import KeysAndValues
+from skerry.layers.attention import Attention
+from skerry.models import hyperparameters as hp
+from skerry.models import names
+from skerry.models.builder.base import BaseBuilder
+from skerry.models.rope import Rope, read_rope, rotated_channels
+from skerry.ops import Heads, Rotation
+from skerry.weights import Weight, computed, picked_rows
+
+
+class AttentionBuilder(BaseBuilder):
+    rope: Rope | None = None  # a model has one at most; `rotation` reads it
+
+    @cached_property
+    def head_size(self) -> int:
+        if self.settings.peek(hp.HEAD_SIZE) is None:
+            self.check_multiple(hp.WIDTH, hp.QUERY_HEADS)
+        size = self.settings.get(hp.HEAD_SIZE, self.width // self.settings.get(hp.QUERY_HEADS))
+        if (value_size := self.settings.get(hp.VALUE_SIZE, size)) != size:
+            self.settings.unsupported(f"a value size of {value_size} with a key size of {size}", "equal sizes")
+        return size
+
+    def rotation(self, channels: int | None = None, interleaved: bool | None = None) -> Rotation:
+        """By default over the share of a head that the checkpoint states, paired as this kind of file pairs it."""
+        if self.rope is None:
+            channels = channels or rotated_channels(self.settings, self.head_size, self.architecture.partial_rotation)
+            self.rope = read_rope(self.settings, self.tensors, channels, self.architecture.gguf_divides_frequencies)
+        if interleaved is None:
+            interleaved = self.architecture.gguf_interleaves and self.settings.is_gguf
+        return Rotation(tuple(self.rope.frequencies.tolist()), interleaved, self.rope.magnitude)
+
+    def attention(
+        self,
+        layer: int,
+        score_scale: float | None = None,
+        *,
+        biased: bool | None = None,
+        output_biased: bool | None = None,
+        norms: Literal["head", "width"] | None = None,
+        gated: bool = False,
+        slides: Callable[[int], bool] | None = None,
+        sinks: bool = False,
+    ) -> Attention:
+        """`biased` (of queries, keys and values) and `output_biased` default to attention_bias.
+
+        `norms` are those of queries and keys, over each head or over all at once. With `gated`, each head's query rows
+        are followed by those of its output's gate. `slides` says which layers have a window if the checkpoint states
+        one and lists no layers; without it a window is refused.
+        """
+        if self.settings.peek(hp.CAUSAL) is False:
+            self.settings.unsupported("attention that is not causal", "causal attention")
+        queries, size, rotation = self.settings.get(hp.QUERY_HEADS), self.head_size, self.rotation()
+        cached = self.settings.get(hp.CACHED_HEADS, queries)
+        self.check_multiple(hp.QUERY_HEADS, hp.CACHED_HEADS)
+        stated = self.settings.peek(hp.ATTENTION_BIAS)
+        biased, output_biased = (stated if given is None else given for given in (biased, output_biased))
+        query = self.linear(names.QUERY, layer, (queries * size * (2 if gated else 1), self.width), biased)
+        key = self.linear(names.KEY, layer, (cached * size, self.width), biased)
+        value = self.linear(names.VALUE, layer, (cached * size, self.width), biased)
+        output = self.linear(names.ATTENTION_OUTPUT, layer, (self.width, queries * size), output_biased)
+        if self.architecture.gguf_interleaves and not self.settings.is_gguf:
+            for weight in filter(None, (query.weight, query.bias, key.weight, key.bias)):
+                self.gguf_forms[weight] = self._interleaved
+        heads = Heads(
+            queries,
+            KeysAndValues(layer, cached, size),
+            rotation,
+            score_scale or size**-0.5,
+            query_norm=self.norm(names.QUERY_NORM, layer, size) if norms == "head" else None,
+            key_norm=self.norm(names.KEY_NORM, layer, size) if norms == "head" else None,
+            window=self._window(layer, slides),
+            sinks=self.tensors.weight(names.SINKS, layer, (queries,), "") if sinks else None,
+        )
+        query_norm = self.norm(names.QUERY_NORM, layer, queries * size) if norms == "width" else None
+        key_norm = self.norm(names.KEY_NORM, layer, cached * size) if norms == "width" else None
+        return Attention(query, key, value, output, heads, query_norm, key_norm, gated)
+
+    def _window(self, layer: int, slides: Callable[[int], bool] | None) -> int | None:
+        settings = self.settings
+        window = None if settings.peek(hp.USES_WINDOW) is False else settings.peek(hp.WINDOW)
+        if not window:
+            return None
+        if slides is None:
+            if window < settings.get(hp.CONTEXT):
+                settings.unsupported(f"a sliding window (of {window} tokens) in this architecture", "full attention")
+            return None
+        if kinds := settings.each_layer(hp.LAYER_TYPES, self.layers):
+            if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+                settings.unsupported(f"the layer type {min(unknown)}", "full_attention, sliding_attention")
+            pattern = tuple(kind == "sliding_attention" for kind in kinds)
+        else:
+            pattern = settings.each_layer(hp.SLIDING_LAYERS, self.layers) or tuple(map(slides, range(self.layers)))
+        settings.record(hp.WINDOW, window)
+        settings.record(hp.SLIDING_LAYERS, pattern)
+        return window if pattern[layer] else None
+
+    def _interleaved(self, weight: Weight) -> Weight:
+        order = np.arange(weight.shape[0]).reshape(-1, 2, self.head_size // 2).swapaxes(1, 2).ravel()
+        (part,) = weight.parts
+        moved = picked_rows(part, order) if len(weight.shape) > 1 else computed(part, weight.shape, lambda x: x[order])
+        return replace(weight, parts=(moved,))

@@ -1,0 +1,64 @@
+"""Norms and linear layers, and the sizes that every layer needs."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from skerry.models import hyperparameters as hp
+from skerry.models.architecture import Architecture
+from skerry.models.names import Name
+from skerry.models.settings import Setting, Settings
+from skerry.models.tensors import Tensors
+from skerry.ops import Linear, Norm
+from skerry.weights import Weight, computed
+
+
+class BaseBuilder:
+    def __init__(self, architecture: Architecture, settings: Settings, tensors: Tensors) -> None:
+        self.architecture = architecture
+        self.settings = settings
+        self.tensors = tensors
+        self.gguf_forms: dict[Weight, Callable[[Weight], Weight]] = {}  # how to rearrange weights when writing GGUF
+
+    @cached_property
+    def width(self) -> int:
+        return self.settings.get(hp.WIDTH)
+
+    @cached_property
+    def layers(self) -> int:
+        """Without the layers that predict further tokens, which only GGUF counts among the blocks."""
+        stated, predicting = self.settings.get(hp.LAYERS), self.settings.peek(hp.PREDICTION_LAYERS) or 0
+        layers = stated - predicting if self.settings.is_gguf else stated
+        if layers < 1:
+            self.settings.damaged(f"{self.settings.key(hp.PREDICTION_LAYERS)} leaves none of the {stated} layers")
+        self.tensors.skip_layers(range(layers, layers + predicting))
+        self.settings.record(hp.LAYERS, layers)
+        return layers
+
+    def norm(
+        self,
+        name: Name,
+        layer: int | None,
+        size: int | None = None,
+        group: int | None = None,
+        zero_centred: bool | None = None,
+    ) -> Norm:
+        """By default it is as wide as the model, and zero-centred if the architecture's norms are."""
+        shape = (size or self.width,)
+        if self.architecture.zero_centred_norms if zero_centred is None else zero_centred:
+            weight = self.tensors.derived(name, layer, shape, shape, lambda w: computed(w, shape, lambda x: 1 + x))
+        else:
+            weight = self.tensors.weight(name, layer, shape)
+        return Norm(weight, self.settings.get(hp.NORM_EPSILON), group)
+
+    def linear(self, name: Name, layer: int, shape: tuple[int, ...], biased: bool | None = False) -> Linear:
+        """With `biased` None, as for GGUF files, which have no setting for it, a bias is used if it is there."""
+        if biased is None:
+            biased = self.tensors.has(name, layer, "bias")
+        weight = self.tensors.weight(name, layer, shape)
+        return Linear(weight, self.tensors.weight(name, layer, shape[:-1], "bias") if biased else None)
+
+    def check_multiple(self, whole: Setting[int], part: Setting[int]) -> None:
+        large, small = self.settings.peek(whole), self.settings.peek(part)
+        if large and small and large % small:
+            key = self.settings.key
+            self.settings.damaged(f"{key(whole)} ({large}) is not a multiple of {key(part)} ({small})")
