@@ -1,0 +1,74 @@
+"""DeepSeek-V2: latent attention, a few dense blocks, and then routed experts beside shared ones."""
+
+from collections.abc import Callable
+from types import MappingProxyType
+
+from skerry.layers.decoder import Block, Decoder, Layer
+from skerry.models import hyperparameters as hp
+from skerry.models import latent_attention as latent
+from skerry.models.architecture import Architecture
+from skerry.models.builder import Builder
+from skerry.models.settings import SIZE, TEXT, Setting, V
+from skerry.ops import Routing
+
+SCORES = Setting("scoring_func", None, TEXT)
+SELECTION = Setting("topk_method", None, TEXT)
+EXPERT_PERIOD = Setting("moe_layer_freq", None, SIZE)
+
+
+def decoder(builder: Builder, routing: Callable[[int], Routing], interleaved: bool = True) -> Decoder:
+    settings = builder.settings
+    require(builder, EXPERT_PERIOD, 1)
+    dense, width = settings.get(hp.DENSE_LAYERS, 0), settings.get(hp.EXPERT_WIDTH)
+    shared_width = width * settings.get(hp.SHARED_EXPERTS, 0)
+
+    def feedforward(layer: int) -> Layer:
+        if layer < dense:
+            return builder.mlp(layer)
+        routed = builder.routed_experts(layer, routing=routing(layer), width=width)
+        return builder.with_shared_experts(layer, routed, shared_width) if shared_width else routed
+
+    def block(layer: int) -> Block:
+        attention = latent.latent_attention(builder, layer, interleaved=interleaved)
+        return builder.block(layer, attention, feedforward(layer))
+
+    return builder.decoder(block)
+
+
+def require(builder: Builder, setting: Setting[V], *supported: V) -> None:
+    if (found := builder.settings.peek(setting)) not in (None, *supported):
+        builder.settings.unsupported(f"{builder.settings.key(setting)} = {found}", ", ".join(map(str, supported)))
+
+
+def build(builder: Builder) -> Decoder:
+    settings = builder.settings
+    require(builder, SCORES, "softmax")
+    require(builder, SELECTION, "greedy", "group_limited_greedy")
+    require(builder, hp.GATING, hp.SOFTMAX_GATING)
+    if not settings.is_gguf:  # the authors' code, transformers and llama.cpp each do something else with it
+        require(builder, hp.NORMALIZES_ROUTES, False)
+    grouped = settings.is_gguf or settings.peek(SELECTION) == "group_limited_greedy"
+    normalize, scale = settings.get(hp.NORMALIZES_ROUTES, False), settings.get(hp.ROUTE_SCALE, 1.0)
+    return decoder(
+        builder, lambda layer: builder.routing(layer, "softmax", normalize, scale, None, 1 if grouped else None)
+    )
+
+
+ARCHITECTURE = Architecture(
+    model_type="deepseek_v2",
+    gguf_name="deepseek2",
+    build=build,
+    config_defaults=MappingProxyType(
+        {
+            hp.CONTEXT: 2048,
+            hp.NORM_EPSILON: 1e-6,
+            hp.EXPERTS: 64,
+            hp.SHARED_EXPERTS: 2,
+            latent.QUERY_RANK: 1536,
+            latent.LATENT_SIZE: 512,
+            latent.OWN_SIZE: 128,
+            latent.SHARED_SIZE: 64,
+            latent.VALUE_SIZE: 128,
+        }
+    ),
+)

@@ -1,0 +1,58 @@
+"""DeepSeek-V3 and Kimi K2: DeepSeek-V2's blocks, routed by sigmoid scores with a bias that only selects."""
+
+from types import MappingProxyType
+
+from skerry.layers.decoder import Decoder
+from skerry.models import hyperparameters as hp
+from skerry.models import names
+from skerry.models.architecture import Architecture
+from skerry.models.architectures import deepseek_v2
+from skerry.models.builder import Builder
+from skerry.models.settings import FLAG, Setting, Settings
+
+INTERLEAVES = Setting("rope_interleave", None, FLAG)
+
+
+def build(builder: Builder) -> Decoder:
+    settings = builder.settings
+    deepseek_v2.require(builder, deepseek_v2.SCORES, "sigmoid")
+    deepseek_v2.require(builder, deepseek_v2.SELECTION, "noaux_tc")
+    settings.record(hp.GATING, hp.SIGMOID_GATING)
+    normalize, scale = settings.get(hp.NORMALIZES_ROUTES, False), settings.get(hp.ROUTE_SCALE, 1.0)
+    return deepseek_v2.decoder(
+        builder,
+        lambda layer: builder.routing(layer, "sigmoid", normalize, scale, names.ROUTER_BIAS, group_rank=2),
+        settings.get(INTERLEAVES, settings.is_gguf),
+    )
+
+
+def claims_gguf(settings: Settings) -> bool:
+    """The converter states no gating if config.json does not, but only this generation normalizes its routes."""
+    gating = settings.peek(hp.GATING)
+    return gating == hp.SIGMOID_GATING if gating else bool(settings.peek(hp.NORMALIZES_ROUTES))
+
+
+ARCHITECTURE = Architecture(
+    model_type="deepseek_v3",
+    gguf_name="deepseek2",
+    build=build,
+    aliases=("kimi_k2",),
+    claims_gguf=claims_gguf,
+    config_defaults=MappingProxyType(
+        {
+            **deepseek_v2.ARCHITECTURE.config_defaults,
+            hp.CONTEXT: 4096,
+            hp.PREDICTION_LAYERS: 1,
+            hp.DENSE_LAYERS: 3,
+            hp.EXPERTS: 256,
+            hp.ACTIVE_EXPERTS: 8,
+            hp.EXPERT_WIDTH: 2048,
+            hp.SHARED_EXPERTS: 1,
+            hp.EXPERT_GROUPS: 8,
+            hp.KEPT_GROUPS: 4,
+            hp.NORMALIZES_ROUTES: True,
+            hp.ROUTE_SCALE: 2.5,
+            INTERLEAVES: True,
+        }
+    ),
+)
