@@ -13,7 +13,7 @@ TEMPLATE = (
 END = 257
 
 
-def save_chat_model(folder, seed=0, **config):
+def save_chat_model(folder, seed=0, architecture="granitemoe", **config):
     """Returns transformers' model and tokenizer."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
@@ -23,7 +23,7 @@ def save_chat_model(folder, seed=0, **config):
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
     wrapped.save_pretrained(folder)
     config = {"vocab_size": 258, "eos_token_id": END, "bos_token_id": None, "tie_word_embeddings": False} | config
-    return save_tiny(folder, "granitemoe", seed, **config), wrapped
+    return save_tiny(folder, architecture, seed, **config), wrapped
 
 
 def greedy(reference, prompt, count, **settings):

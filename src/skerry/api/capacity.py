@@ -48,8 +48,9 @@ def plan_limits(decoder: Decoder, context: int | None, memory: int | None) -> Li
     weight_bytes = sum(weight.nbytes for weight in decoder.weights)
     room = tokens_that_fit(decoder, weight_bytes, memory)
     if memory is not None and not room:
+        working = WORKING_BYTES + state_bytes_per_sequence(decoder)
         raise SkerryError(
-            f"The model needs {size_text(weight_bytes)} for its weights and {size_text(WORKING_BYTES)} to work in, "
+            f"The model needs {size_text(weight_bytes)} for its weights and {size_text(working)} to work in, "
             f"plus its cache, and there is {size_text(memory)} of memory. Ask for a smaller --scheme, such as Q4_K_M."
         )
     check_context(decoder, context)

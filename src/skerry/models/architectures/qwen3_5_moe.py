@@ -1,0 +1,38 @@
+"""The text model of Qwen3.5's mixtures. It is Qwen3-Next with the delta attention's projections stored apart."""
+
+from dataclasses import replace
+from types import MappingProxyType
+
+from skerry.layers.decoder import Decoder
+from skerry.models import hyperparameters as hp
+from skerry.models import rope
+from skerry.models.architectures import qwen3_next
+from skerry.models.builder import Builder
+
+_USUAL_SECTIONS = (11, 11, 10, 0)
+
+
+def build(builder: Builder) -> Decoder:
+    decoder = qwen3_next.hybrid_decoder(builder, fused=False, normalize=True)
+    if not (builder.rope and rope.SECTIONS in builder.rope.gguf_settings):  # llama.cpp needs them, even for text
+        builder.settings.record(rope.SECTIONS, _USUAL_SECTIONS)
+    return decoder
+
+
+ARCHITECTURE = replace(
+    qwen3_next.ARCHITECTURE,
+    model_type="qwen3_5_moe",
+    aliases=("qwen3_5_moe_text",),
+    gguf_name="qwen35moe",
+    build=build,
+    config_defaults=MappingProxyType(
+        {
+            **qwen3_next.ARCHITECTURE.config_defaults,
+            hp.VOCABULARY: 248320,
+            hp.LAYERS: 40,
+            hp.FEEDFORWARD_WIDTH: None,
+            hp.EXPERTS: 256,
+            hp.ACTIVE_EXPERTS: 8,
+        }
+    ),
+)

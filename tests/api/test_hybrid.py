@@ -1,0 +1,81 @@
+"""A model with recurrent state, as users call it."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+import skerry
+from skerry import SkerryError
+from skerry.api import devices
+from skerry.api.benchmarking import Workload, benchmark
+from skerry.api.capacity import WORKING_BYTES
+from skerry.api.inspection import inspect
+from skerry.backends.cpu.executor import CpuExecutor
+from skerry.backends.cpu.program import Program
+from tests.api.tiny_chat import greedy, save_chat_model
+from tests.models.variants.hybrid import HYBRID
+
+PROMPTS = [[token, 2 * token, 9] * (7 * token) for token in range(1, 7)]
+OPTIONS = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
+STATE_BYTES = 2 * 4 * (6 * 24 * 24 + 3 * 10 * 24)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    reference, _ = save_chat_model(folder, architecture="qwen3_next", **HYBRID)
+    with skerry.load(folder) as model:
+        alone = [model.generate(prompt, **OPTIONS) for prompt in PROMPTS]
+        yield SimpleNamespace(folder=folder, reference=reference, model=model, alone=alone)
+
+
+def test_answers_are_those_of_transformers_alone_and_in_a_batch(hybrid):
+    assert hybrid.alone[1].tokens == greedy(hybrid.reference, PROMPTS[1], 12)
+    assert hybrid.model.generate_batch(PROMPTS * 12, **OPTIONS) == hybrid.alone * 12
+
+
+def test_memory_for_one_state_is_enough_and_less_is_refused(hybrid, monkeypatch):
+    facts = inspect(hybrid.folder)
+    assert facts.state_bytes_per_sequence == STATE_BYTES
+    assert facts.memory_bytes == facts.weight_bytes + WORKING_BYTES + STATE_BYTES
+    monkeypatch.setattr(devices, "memory_limit", lambda: facts.memory_bytes + 192 * facts.cache_bytes_per_token)
+    with skerry.load(hybrid.folder) as cramped:
+        assert (cramped.context, cramped.state_slots) == (192, 1)
+        assert cramped.generate_batch(PROMPTS, **OPTIONS) == hybrid.alone
+        rounds = zip(*(cramped.stream(prompt, **OPTIONS) for prompt in PROMPTS[:2]), strict=True)
+        assert [tuple(piece.token for piece in pieces) for pieces in rounds] == list(
+            zip(hybrid.alone[0].tokens, hybrid.alone[1].tokens, strict=True)
+        )
+        with pytest.raises(SkerryError, match=r"state of 2 sequences.* room for 1"):
+            benchmark(cramped, [Workload("generate", 4, batch=2)], progress=False)
+    monkeypatch.setattr(devices, "memory_limit", lambda: facts.memory_bytes - 1)
+    with pytest.raises(SkerryError, match="for its weights"):
+        skerry.load(hybrid.folder)
+
+
+def test_a_chat_reuses_the_last_turn_only_if_it_extends_it(hybrid):
+    model, first = hybrid.model, [{"role": "user", "content": "x" * 100}]
+    longer = [*first, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+    changed = [{"role": "user", "content": "x" * 99 + "y"}, *longer[1:]]
+    with skerry.load(hybrid.folder) as fresh:
+        expected = [fresh.chat(messages, **OPTIONS) for messages in (longer, changed, first)]
+    for messages, answer in zip((longer, changed, first), expected, strict=True):
+        seen = model.chat(first, max_tokens=1).prompt_tokens
+        with mock.patch.object(CpuExecutor, "run", autospec=True, side_effect=CpuExecutor.run) as run:
+            assert model.chat(messages, **OPTIONS) == answer
+        assert run.call_args_list[0].args[1][0].start == (seen if messages is longer else 0)
+
+
+def test_a_stream_outlives_an_interrupt_that_came_after_its_state_had_changed(hybrid):
+    stream, run = hybrid.model.stream(PROMPTS[0], **OPTIONS), Program.run
+    tokens = [next(stream).token]
+
+    def run_then_interrupt(*arguments):
+        run(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(Program, "run", run_then_interrupt), pytest.raises(KeyboardInterrupt):
+        hybrid.model.generate(PROMPTS[1], **OPTIONS)
+    assert tokens + [piece.token for piece in stream] == hybrid.alone[0].tokens
+    assert hybrid.model.generate(PROMPTS[1], **OPTIONS) == hybrid.alone[1]
