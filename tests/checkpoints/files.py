@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import safetensors.numpy
 
-from skerry.formats import FORMATS
+from skerry.formats import GGUF_FORMATS
 
 WORDS = ["a", "", "naïve", "日本語", "two\nlines"]
 
@@ -23,7 +23,7 @@ def save_gguf(path, alignment=None, **options):
             writer.add_key_value(f"one.{kind.name}", values[0], kind)
             writer.add_key_value(f"many.{kind.name}", values, gguf.GGUFValueType.ARRAY, kind)
     random, tensors = np.random.default_rng(0), {}
-    for number, name in enumerate(FORMATS):
+    for number, name in enumerate(GGUF_FORMATS):
         kind = gguf.GGMLQuantizationType[name]
         shape = (*(2, 3)[: number % 3], 3 * gguf.GGML_QUANT_SIZES[kind][1])
         tensors[name] = random.integers(0, 256, shape, np.uint8)

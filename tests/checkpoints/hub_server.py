@@ -1,5 +1,6 @@
 """A hub with one repository, on the loopback interface, for the real client to talk to."""
 
+import contextlib
 import hashlib
 import json
 import threading
@@ -17,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.commit = "a" * 40
         self.requests, self.downloads = [], []
         self.gated = self.unreachable = False
+        self.ranges, self.honours_ranges = [], True
         self.stall_on = None  # a file that is sent only in part
         self.stalled, self.released = threading.Event(), threading.Event()
 
@@ -46,6 +48,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(404, headers=[("X-Error-Code", "RepoNotFound")])
         elif hub.gated:
             self.reply(401, headers=[("X-Error-Code", "GatedRepo")])
+        elif wanted := self.headers["Range"]:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            part = hub.files[name][first : last + 1]
+            hub.ranges.append((name, len(part)))
+            with contextlib.suppress(ConnectionError):  # the client hangs up once it has enough
+                self.reply(*((206 if part else 416, part) if hub.honours_ranges else (200, hub.files[name])))
         elif self.command == "GET" and name == hub.stall_on:
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n" % len(hub.files[name]))
             self.wfile.write(hub.files[name][:10])

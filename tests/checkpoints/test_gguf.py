@@ -71,7 +71,7 @@ def alignment(value):
         (raw_gguf(tensors=[tensor(dimensions=(8, 0))]), "empty shape"),
         (raw_gguf(tensors=[tensor(dimensions=(1,) * 5)]), "5 dimensions"),
         (raw_gguf(tensors=[tensor(dimensions=(128, 2), kind=12)]), "rows of 128.*Q4_K"),
-        (raw_gguf(tensors=[tensor(dimensions=(256,), kind=16)]), "'w' as IQ2_XXS.*Q4_K"),
+        (raw_gguf(tensors=[tensor(dimensions=(256,), kind=34)]), "'w' as TQ1_0.*Q4_K"),
         (raw_gguf(tensors=[tensor(kind=999)]), "unknown type 999"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -112,7 +112,7 @@ def test_split_opens_from_any_shard_or_its_folder(tmp_path, small_first_shard):
 
 
 def test_split_with_a_shard_missing_renamed_or_misplaced(tmp_path):
-    save_gguf(tmp_path / "m.gguf", split_max_tensors=6)
+    save_gguf(tmp_path / "m.gguf", split_max_tensors=9)
     first, second, third = sorted(tmp_path.iterdir())
     renamed = second.rename(tmp_path / "renamed.gguf")
     with pytest.raises(SkerryError, match=f"{second.name} is missing"):

@@ -1,5 +1,6 @@
 import re
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -12,7 +13,19 @@ from huggingface_hub import constants, hf_api
 from skerry.checkpoints import open_checkpoint
 from skerry.checkpoints.gguf_names import choose_model, gguf_models
 from skerry.errors import SkerryError
-from tests.checkpoints.files import ARRAYS, INDEX, SHARDS, as_bytes, contents, raw_gguf, save_gguf, sharded_model
+from tests.checkpoints.files import (
+    ARRAYS,
+    INDEX,
+    SHARDS,
+    as_bytes,
+    contents,
+    key,
+    raw_gguf,
+    save_gguf,
+    sharded_model,
+    string,
+    tensor,
+)
 from tests.checkpoints.hub_server import REPOSITORY, Hub
 
 TEXT = {
@@ -190,11 +203,55 @@ def test_gguf_repository(hub):
     assert not hub.requests
 
 
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_type_in_any_shard_is_refused_before_the_download(hub, honours_ranges):
+    words = key(b"words", 9, struct.pack("<IQ", 8, 30_000) + string(b"w" * 93) * 30_000)  # takes several requests
+    hub.honours_ranges = honours_ranges
+    hub.files = {
+        "m-IQ1_S-00001-of-00002.gguf": raw_gguf([words], [tensor(dimensions=(256,), kind=19)]) + bytes(16 << 20),
+        "m-IQ1_S-00002-of-00002.gguf": raw_gguf(tensors=[tensor(dimensions=(256,), kind=34)]),
+    }
+    with pytest.raises(SkerryError, match=r"^org/model/m-IQ1_S-00002-of-00002.gguf stores tensor 'w' as TQ1_0"):
+        open_checkpoint(f"{REPOSITORY}:IQ1_S")
+    assert not hub.downloads
+    assert sum(size for _, size in hub.ranges) < 5 << 20
+
+
+def test_a_caller_refuses_gguf_metadata_before_the_download(hub):
+    def refuse(metadata, origin):
+        raise SkerryError(f"{origin}: no {metadata['general.architecture']}")
+
+    hub.files = {"m-Q8_0.gguf": raw_gguf([key(b"general.architecture", 8, string(b"rwkv7"))])}
+    with pytest.raises(SkerryError, match=r"^org/model/m-Q8_0.gguf: no rwkv7$"):
+        open_checkpoint(f"{REPOSITORY}:Q8_0", check_metadata=refuse)
+    assert not hub.downloads
+
+
+def test_a_header_that_cannot_be_fetched_says_why(hub):
+    hub.files = {"m-Q8_0.gguf": raw_gguf(tensors=[tensor()])[:30]}
+    with pytest.raises(SkerryError, match="truncated"):
+        open_checkpoint(f"{REPOSITORY}:Q8_0")
+    hub.gated = True
+    with pytest.raises(SkerryError, match="is gated"):
+        open_checkpoint(f"{REPOSITORY}:Q8_0")
+
+
+def test_settings_beside_the_config_are_checked_before_the_weights(hub):
+    seen = []
+    hub.files |= {"quantize_config.json": b'{"bits": 4}', "tiktoken.model": b"IQ== 0"}
+    del hub.files["tokenizer.json"]
+    checkpoint = open_checkpoint(REPOSITORY, lambda config: seen.append((config, hub.downloads.copy())))
+    assert seen == [(checkpoint.metadata, ["config.json", "quantize_config.json"])]
+    assert checkpoint.metadata["quantization_config"] == {"quant_method": "gptq", "bits": 4}
+    assert "tiktoken.model" in hub.downloads
+
+
 MODELS = gguf_models(
     f"{stem}.gguf"
     for stem in (
         *("Qwen3-Q4_K", "Qwen3-Q4_K_M", "Qwen3-UD-Q4_K_M", "Qwen3-UD-Q2_K_XL", "Qwen3-IQ4_XS", "Qwen3-BF16"),
         *("qwen3.f16", "qwen3_q5_0", "a-Q8_0", "b-Q8_0", "mmproj-F32", "Qwen3-tiny"),
+        *("UD-IQ2_XXS/Qwen3-UD-IQ2_XXS-00001-of-00002", "Qwen3-IQ2_XS", "Qwen3.i1-IQ1_S", "Qwen3-MXFP4_MOE"),
     )
 )
 
@@ -210,6 +267,10 @@ MODELS = gguf_models(
         ("Q5_0", "qwen3_q5_0"),
         ("b-Q8_0.gguf", "b-Q8_0"),
         ("tiny", "Qwen3-tiny"),
+        ("UD-IQ2_XXS", "UD-IQ2_XXS/Qwen3-UD-IQ2_XXS-00001-of-00002"),
+        ("iq2_xxs", "UD-IQ2_XXS/Qwen3-UD-IQ2_XXS-00001-of-00002"),
+        ("i1-IQ1_S", "Qwen3.i1-IQ1_S"),
+        ("MXFP4_MOE", "Qwen3-MXFP4_MOE"),
     ],
 )
 def test_tag_picks_its_file(tag, stem):

@@ -2,8 +2,8 @@
 
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -14,13 +14,16 @@ import numpy as np
 from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.checkpoints.reading import MAX_HEADER_BYTES, check_shape, checked_extents, damaged, mapped, truncated
 from skerry.errors import SkerryError
-from skerry.formats import FORMATS, Format
+from skerry.formats import GGUF_FORMATS, Format
 
 ALIGNMENT_KEY = "general.alignment"
 _DEFAULT_ALIGNMENT = 32
 _MAX_DIMENSIONS = 4
 _MAX_ENTRIES = 1 << 17  # keys or tensors in one file
 _MAX_STRINGS = 1 << 22  # in one array
+_FIRST_FETCH = 1 << 20
+
+Fetch = Callable[[int, int], bytes]  # from a start to a stop, or to the end of the file if that comes first
 
 # These numbers repeat the `gguf` package's, which takes 50 ms to import. A test holds the two together.
 _UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
@@ -29,7 +32,8 @@ _NUMBERS = MappingProxyType(
 )
 _TENSOR_TYPES = MappingProxyType({
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
-    13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16",
+    13: "Q5_K", 14: "Q6_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S",
+    22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 30: "BF16", 39: "MXFP4",
 })  # fmt: skip
 
 
@@ -78,14 +82,21 @@ class Header:
 
 
 class _Cursor:
-    """Reads values in order, and never past the file's end."""
+    """Reads values in order, and never past the file's end. `fetch` gives what `data` lacks of a remote file."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.at = path, data, 0
+    def __init__(self, path: Path, data: mmap.mmap | bytearray, fetch: Fetch | None = None) -> None:
+        self.path, self.data, self.at, self._fetch = path, data, 0, fetch
+
+    def extend(self, end: int) -> bool:
+        """Fetches up to `end` and well beyond, if there is more to fetch. Says whether `data` has grown."""
+        have = len(self.data)
+        if self._fetch and isinstance(self.data, bytearray) and have < end <= MAX_HEADER_BYTES:
+            self.data += self._fetch(have, max(end, 2 * have, _FIRST_FETCH))
+        return len(self.data) > have
 
     def require(self, size: int) -> None:
         end = self.at + size
-        if end > len(self.data):
+        if end > len(self.data) and not (self.extend(end) and end <= len(self.data)):
             raise truncated(self.path, f"it has {len(self.data):,} bytes, but its header needs {end:,} or more")
         if end > MAX_HEADER_BYTES:
             raise damaged(self.path, f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
@@ -93,7 +104,7 @@ class _Cursor:
     def take(self, size: int) -> bytes:
         self.require(size)
         self.at += size
-        return self.data[self.at - size : self.at]
+        return bytes(self.data[self.at - size : self.at])
 
     def layout(self, kind: int) -> struct.Struct:
         if kind not in _NUMBERS:
@@ -118,11 +129,12 @@ class _Cursor:
         count = self.count("strings in an array", _MAX_STRINGS)
         self.require(8 * count)
         data, end, length_at = self.data, self.at, _NUMBERS[_UINT64].unpack_from
-        try:
-            for _ in range(count):  # most of the time to open a file goes here, so the bounds check is struct's own
+        for _ in range(count):  # most of the time to open a file goes here, so the bounds check is struct's own
+            try:
                 end += 8 + length_at(data, end)[0]
-        except (struct.error, OverflowError):
-            end += 8
+            except (struct.error, OverflowError):
+                self.require(end + 8 - self.at)
+                end += 8 + length_at(data, end)[0]
         return StringArray(self.take(end - self.at), count)
 
     def value(self) -> tuple[Any, tuple[int, int | None]]:
@@ -150,7 +162,7 @@ def _check_version(cursor: _Cursor) -> None:
 
 def _format(path: Path, name: str, kind: int) -> Format:
     if kind in _TENSOR_TYPES:
-        return FORMATS[_TENSOR_TYPES[kind]]
+        return GGUF_FORMATS[_TENSOR_TYPES[kind]]
     import gguf
 
     known = {member.value: member.name for member in gguf.GGMLQuantizationType}
@@ -177,21 +189,30 @@ def _tensors(cursor: _Cursor, count: int, alignment: int) -> list[StoredTensor]:
     tensors = [StoredTensor(name, format, shape, path, start + at) for name, (format, shape, at) in entries.items()]
     for tensor in tensors:
         check_shape(tensor)
-    return checked_extents(path, tensors)
+    return tensors
+
+
+def _parse(cursor: _Cursor) -> Header:
+    _check_version(cursor)
+    tensor_count, key_count = cursor.count("tensors", _MAX_ENTRIES), cursor.count("metadata keys", _MAX_ENTRIES)
+    metadata, types = {}, {}
+    for _ in range(key_count):
+        key = cursor.string()
+        if key in metadata:
+            raise damaged(cursor.path, f"the metadata key {key!r} appears twice")
+        metadata[key], types[key] = cursor.value()
+    alignment = metadata.get(ALIGNMENT_KEY, _DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise damaged(cursor.path, f"{ALIGNMENT_KEY} is not a power of two")
+    return Header(metadata, types, _tensors(cursor, tensor_count, alignment))
 
 
 def read_header(path: Path) -> Header:
     with mapped(path) as data:
-        cursor = _Cursor(path, data)
-        _check_version(cursor)
-        tensor_count, key_count = cursor.count("tensors", _MAX_ENTRIES), cursor.count("metadata keys", _MAX_ENTRIES)
-        metadata, types = {}, {}
-        for _ in range(key_count):
-            key = cursor.string()
-            if key in metadata:
-                raise damaged(path, f"the metadata key {key!r} appears twice")
-            metadata[key], types[key] = cursor.value()
-        alignment = metadata.get(ALIGNMENT_KEY, _DEFAULT_ALIGNMENT)
-        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            raise damaged(path, f"{ALIGNMENT_KEY} is not a power of two")
-        return Header(metadata, types, _tensors(cursor, tensor_count, alignment))
+        header = _parse(_Cursor(path, data))
+        return replace(header, tensors=checked_extents(path, header.tensors))
+
+
+def fetch_metadata(name: str, fetch: Fetch) -> dict[str, Any]:
+    """The metadata of a file that is elsewhere, once its whole header is known to be one that Skerry can read."""
+    return _parse(_Cursor(Path(name), bytearray(), fetch)).metadata

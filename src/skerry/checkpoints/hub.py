@@ -9,11 +9,13 @@ from typing import Any
 
 from skerry.checkpoints import hub_client
 from skerry.checkpoints.folder import holds_safetensors, not_a_model, read_config, weight_files
+from skerry.checkpoints.gguf_header import fetch_metadata
 from skerry.checkpoints.gguf_names import choose_model, gguf_models, shard_names
 from skerry.checkpoints.hub_cache import HubCache
 from skerry.errors import SkerryError
 
 ConfigCheck = Callable[[Mapping[str, Any]], None]
+MetadataCheck = Callable[[Mapping[str, Any], str], None]  # a GGUF file's metadata, and its name for messages
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -24,7 +26,7 @@ _TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "tiktoken.model")
 
 
 def _text_files(files: Collection[str]) -> list[str]:
@@ -38,28 +40,30 @@ def _gather(
     files: Collection[str],
     fetch: Callable[[str], Path],
     check_config: ConfigCheck | None = None,
+    check_shards: Callable[[list[str]], None] | None = None,
 ) -> str:
     """Fetch each file that the model needs, the weights last. Returns the path to open, within the snapshot."""
 
-    def fetch_weights(names: Collection[str]) -> None:
+    def present(names: Collection[str]) -> list[str]:
         if missing := [name for name in names if name not in files]:
             raise SkerryError(f"{repository} lacks its shard {missing[0]}. Use another upload of the model.")
-        for name in names:
-            fetch(name)
+        return list(names)
 
     models = gguf_models(files)
     if tag or (models and not holds_safetensors(files)):
-        first = choose_model(repository, models, tag)
-        fetch_weights(shard_names(first))
-        return first
+        shards = present(shard_names(choose_model(repository, models, tag)))
+        if check_shards:
+            check_shards(shards)
+        for name in shards:
+            fetch(name)
+        return shards[0]
     if not holds_safetensors(files):
         raise not_a_model(repository, files)
     config = read_config(files, fetch)
     if check_config:
         check_config(config)
-    for name in _text_files(files):
+    for name in (*_text_files(files), *present(weight_files(repository, files, fetch))):
         fetch(name)
-    fetch_weights(weight_files(repository, files, fetch))
     return "."
 
 
@@ -76,7 +80,18 @@ def _on_disk(repository: str, tag: str | None, snapshots: Mapping[Path, Collecti
     return None
 
 
-def fetch_model(repository: str, tag: str | None, check_config: ConfigCheck | None) -> Path:
+def _check_headers(repository: str, commit: str, check_metadata: MetadataCheck | None, shards: list[str]) -> None:
+    """Refuses an unsupported architecture or tensor type before any shard is downloaded."""
+    for name in shards:
+        origin = f"{repository}/{name}"
+        metadata = fetch_metadata(origin, partial(hub_client.read_range, repository, commit, name))
+        if check_metadata and name == shards[0]:
+            check_metadata(metadata, origin)
+
+
+def fetch_model(
+    repository: str, tag: str | None, check_config: ConfigCheck | None, check_metadata: MetadataCheck | None
+) -> Path:
     """The model's folder or GGUF file in the hub's cache. The network is used only if something may be missing."""
     cache = HubCache(repository)
     if found := _on_disk(repository, tag, cache.listed_snapshots()):
@@ -87,6 +102,8 @@ def fetch_model(repository: str, tag: str | None, check_config: ConfigCheck | No
         if found := _on_disk(repository, tag, cache.unlisted_snapshot()):
             return found
         raise
-    entry = _gather(repository, tag, set(files), partial(hub_client.download, repository, commit), check_config)
+    download = partial(hub_client.download, repository, commit)
+    check_shards = partial(_check_headers, repository, commit, check_metadata)
+    entry = _gather(repository, tag, set(files), download, check_config, check_shards)
     cache.record(commit, files)
     return cache.snapshot(commit) / entry

@@ -1,16 +1,17 @@
-"""The two requests that go to the hub, with their failures as plain messages.
+"""The requests that go to the hub, with their failures as plain messages.
 
-Both run on the calling thread, one file at a time. The client's own thread pool would hold up Ctrl-C.
+They run on the calling thread, one file at a time. The client's own thread pool would hold up Ctrl-C.
 """
 
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 from skerry.errors import SkerryError
 
-_LISTING_TIMEOUT_SECONDS = 15
+_TIMEOUT_SECONDS = 15
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -59,10 +60,33 @@ def list_files(repository: str) -> tuple[str, list[str]]:
     import huggingface_hub
 
     with _explained(repository):
-        info = huggingface_hub.model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
+        info = huggingface_hub.model_info(repository, timeout=_TIMEOUT_SECONDS)
         if not info.sha or not info.sha.isalnum():
             raise ValueError("its answer names no commit")
         return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def read_range(repository: str, commit: str, name: str, start: int, stop: int) -> bytes:
+    """Part of a file, which is not kept. It is short if the file ends first."""
+    from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    with _explained(repository):
+        url = hf_hub_url(repository, name, revision=commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        ) as reply:
+            if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return b""
+            hf_raise_for_status(reply)
+            first = start if reply.status_code == HTTPStatus.PARTIAL_CONTENT else 0  # a mirror may ignore the range
+            received = bytearray()
+            for chunk in reply.iter_bytes():
+                received += chunk
+                if first + len(received) >= stop:
+                    break
+            return bytes(received[start - first : stop - first])
 
 
 def download(repository: str, commit: str, name: str) -> Path:

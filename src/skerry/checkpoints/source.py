@@ -8,7 +8,7 @@ from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.checkpoints.folder import CONFIG, holds_safetensors, not_a_model, open_huggingface
 from skerry.checkpoints.gguf_names import gguf_models
 from skerry.checkpoints.gguf_reader import open_gguf
-from skerry.checkpoints.hub import ConfigCheck, fetch_model
+from skerry.checkpoints.hub import ConfigCheck, MetadataCheck, fetch_model
 from skerry.errors import SkerryError
 
 _HUB_ID = re.compile(
@@ -38,7 +38,9 @@ def _open_local(path: Path) -> Checkpoint:
     return open_gguf(path)
 
 
-def _locate(source: str | os.PathLike[str], check_config: ConfigCheck | None) -> Path:
+def _locate(
+    source: str | os.PathLike[str], check_config: ConfigCheck | None, check_metadata: MetadataCheck | None
+) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's own raises on an unknown user)
     if path.exists():
         return path
@@ -47,21 +49,24 @@ def _locate(source: str | os.PathLike[str], check_config: ConfigCheck | None) ->
         repository, tag = hub["repository"], hub["tag"]
         names_a_file = not tag and repository.lower().endswith(_FILE_SUFFIXES)
         if hub["site"] or not (names_a_file or Path(repository).parent.is_dir()):
-            return fetch_model(repository, tag, check_config)
+            return fetch_model(repository, tag, check_config, check_metadata)
         if not names_a_file:
             remedy = f"Check the path, or write hf://{source} if you mean a model on the hub."
     raise SkerryError(f"No such file or folder: {os.fspath(source)}. {remedy}")
 
 
-def open_checkpoint(source: str | os.PathLike[str], check_config: ConfigCheck | None = None) -> Checkpoint:
+def open_checkpoint(
+    source: str | os.PathLike[str], check_config: ConfigCheck | None = None, check_metadata: MetadataCheck | None = None
+) -> Checkpoint:
     """Read the headers of a GGUF file, a folder, a hub id (`org/name`) or a GGUF on the hub (`org/name-GGUF:Q4_K_M`).
 
-    `check_config` sees a hub model's config.json, and may refuse it, before the weights are downloaded.
+    Before a hub model's weights are downloaded, `check_config` may refuse its config.json, or `check_metadata` its GGUF
+    metadata.
     """
     if not isinstance(source, str | os.PathLike) or source == "":
         raise SkerryError(f"Expected a model's path or hub id, not {source!r}.")
     try:
         # Tensors are read later, perhaps from another working folder. Links stay, since shards are found by name.
-        return _open_local(_locate(source, check_config).absolute())
+        return _open_local(_locate(source, check_config, check_metadata).absolute())
     except OSError as error:
         raise SkerryError(f"Cannot read {error.filename or source}: {error.strerror}.") from None

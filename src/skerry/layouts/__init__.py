@@ -1,24 +1,58 @@
 """Checkpoints that another tool has quantized: each module's tensors, seen as one weight in a format of Skerry's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from skerry.checkpoints import Checkpoint
-from skerry.errors import SkerryError
+from skerry.checkpoints.checkpoint import RawType
+from skerry.layouts import auto_round, awq, compressed_tensors, fp8, gptq, mxfp4
+from skerry.layouts.modules import Layout, Modules
+from skerry.layouts.options import Options
 from skerry.weights import Part
 
 __all__ = ["check_quantization", "plain_tensors"]
 
+_METHODS: Mapping[str, Callable[[Options], Layout]] = MappingProxyType(
+    {
+        "gptq": gptq.read_layout,
+        "awq": awq.read_layout,
+        "auto-round": auto_round.read_layout,
+        "compressed-tensors": compressed_tensors.read_layout,
+        "fp8": fp8.read_layout,
+        "mxfp4": mxfp4.read_layout,
+    }
+)
+
+
+def _layout(config: Mapping[str, Any], origin: str) -> Layout | None:
+    outer = Options(config, origin)
+    options = outer.table("quantization_config") or outer.table("text_config").table("quantization_config")
+    if not options:
+        return None
+    method = options.get("quant_method", "bitsandbytes" if "load_in_8bit" in options else "(unnamed)")
+    if not isinstance(method, str) or method.lower() not in _METHODS:
+        options.unsupported(f"the quantization method {method!s:.60}", ", ".join(_METHODS))
+    return _METHODS[method.lower()](options)
+
 
 def check_quantization(config: Mapping[str, Any], origin: str) -> None:
     """Refuse a method or variant that Skerry does not run, given config.json. `origin` names it in messages."""
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise SkerryError(f"{origin}: the quantization method {method} is not supported.")
+    _layout(config, origin)
 
 
 def plain_tensors(checkpoint: Checkpoint) -> Mapping[str, Part]:
-    """Any checkpoint's tensors, with the names and shapes that they had before it was quantized."""
-    if checkpoint.kind != "gguf":
-        check_quantization(checkpoint.metadata, str(checkpoint.path / "config.json"))
-    return checkpoint.tensors
+    """Any checkpoint's tensors, with each quantized module as one `X.weight` of [..., outputs, inputs].
+
+    The tensors say which modules are quantized, so the config's lists of those that are not go unread.
+    """
+    if checkpoint.kind == "gguf":
+        return checkpoint.tensors
+    modules = Modules(checkpoint)
+    if layout := _layout(checkpoint.metadata, str(checkpoint.path / "config.json")):
+        layout(modules)
+    for name, part in modules.tensors.items():
+        # Integer buffers, such as a table's offsets, are the model's to read.
+        if isinstance(part.format, RawType) and (name.endswith(("weight", "bias")) or len(part.shape) > 2):
+            modules.refuse(f"{name} is {part.format.name}, and no quantization_config says how to read it")
+    return modules.tensors

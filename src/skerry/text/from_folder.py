@@ -10,6 +10,7 @@ from skerry.checkpoints import read_json
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.checkpoints.reading import mapped
 from skerry.errors import SkerryError
+from skerry.text import tiktoken_file
 from skerry.text.gguf_keys import SAMPLING
 from skerry.text.template import ChatTemplate
 from skerry.text.text import Text, conventional_end_tokens
@@ -32,6 +33,10 @@ def read_folder(checkpoint: Checkpoint) -> Text:
         with library_faults(f"{folder / 'tokenizer.json'} is not a valid tokenizer"):
             pipeline = tokenizers.Tokenizer.from_str(_read_text(folder / "tokenizer.json"))
             _add_declared_tokens(pipeline, settings, named)
+            tokenizer = Tokenizer(pipeline, named)
+    elif (folder / tiktoken_file.FILE).exists() and tiktoken_file.is_moonshots(settings):
+        with library_faults(f"{folder / tiktoken_file.FILE} is not a valid vocabulary"):
+            pipeline = tiktoken_file.build_pipeline(_read_text(folder / tiktoken_file.FILE), settings)
             tokenizer = Tokenizer(pipeline, named)
     elif found := [name for name in _VOCABULARY_FILES if (folder / name).exists()]:
         fault = (

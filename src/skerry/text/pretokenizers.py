@@ -106,7 +106,7 @@ PRE_TOKENIZERS = (
     PreTokenizer(("qwen35",), (_QWEN35,)),
     PreTokenizer(("tekken",), (_TEKKEN,), whole_words=True, adds_bos=True),
     PreTokenizer(("gpt-4o", "llama4", "minimax-m2", "kanana2"), (_GPT4O,)),
-    PreTokenizer(("kimi-k2",), (_KIMI,)),
+    PreTokenizer(("kimi-k2",), (_KIMI,), whole_words=True),
     PreTokenizer(("deepseek-llm",), _DEEPSEEK_LLM),
     PreTokenizer(("deepseek-coder",), (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
     PreTokenizer(("deepseek-v3", "hunyuan-dense", "joyai-llm"), _DEEPSEEK_V3),

@@ -23,7 +23,7 @@ _CONTROL_LOOK = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>")
 
 # Byte-level vocabularies write a visible Latin-1 byte as itself, and the others as U+0100 onwards.
 _VISIBLE_BYTES = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
-_BYTE_OF_CHARACTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
+BYTE_OF_CHARACTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
     chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
 }
 
@@ -167,8 +167,8 @@ class Tokenizer:
             return b""
         # The library's decoders give strings, which cannot hold part of a character.
         if "ByteLevel" in self._decoder_stages:
-            if set(entry) <= _BYTE_OF_CHARACTER.keys():
-                return b"".join(_BYTE_OF_CHARACTER[character] for character in entry)
+            if set(entry) <= BYTE_OF_CHARACTER.keys():
+                return b"".join(BYTE_OF_CHARACTER[character] for character in entry)
             return entry.encode()
         if "ByteFallback" in self._decoder_stages and (byte := BYTE_TOKEN.fullmatch(entry)):
             return bytes.fromhex(byte[1])
