@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import torch
 import transformers
 
 from skerry.checkpoints import read_json
-from skerry.models import check_config
+from skerry.models import check_config, rope
+from skerry.models import hyperparameters as hp
 from skerry.models.registry import ARCHITECTURES
 from tests.models.editing import ABSENT, edited
 from tests.models.running import TOKENS, assert_same_logits, load, torch_logits
@@ -52,7 +54,15 @@ def test_defaults_are_those_of_transformers(architecture):
     config = transformers.AutoConfig.for_model(architecture.model_type)
     stated = config.get_text_config()
     for setting, value in architecture.config_defaults.items():
-        assert getattr(stated, setting.config_key, value) == value
+        theirs = next(
+            (getattr(stated, key) for key in (setting.config_key, *setting.also) if hasattr(stated, key)), value
+        )
+        if setting is rope.BASE:
+            assert stated.rope_parameters["rope_theta"] == value
+        elif isinstance(value, Mapping):
+            assert value.items() <= theirs.items()
+        elif setting is not hp.WINDOW or getattr(stated, "use_sliding_window", True):  # which would clear the window
+            assert theirs == value, setting.config_key
 
 
 def test_keys_left_out_of_the_config(tiny, tmp_path):

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from skerry.checkpoints import open_checkpoint
 from skerry.errors import SkerryError
-from skerry.models import build_model, check_config
+from skerry.models import build_model, check_config, check_metadata
 from tests.models.editing import ABSENT, edited, export, exported_tensors, write_plain_gguf
 from tests.models.running import load
 from tests.models.variants.llama import LLAMA3, YARN
@@ -27,7 +26,8 @@ def with_metadata(checkpoint, changes):
         ({"model_type": "mamba"}, "architecture mamba .* granitemoe, .*llama"),
         ({"model_type": ABSENT}, "model_type is not set"),
         ({"model_type": ["llama"]}, "model_type .* must be a string"),
-        ({"model_type": "llama"}, "7 experts .Mixtral"),
+        ({"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv = 8"),
+        ({"model_type": "minimax_m2", "rotary_dim": 130}, "rotating 130 of a head's 128"),
         ({"hidden_act": "gelu"}, "activation gelu .* silu"),
         ({"sliding_window": 64}, "sliding window"),
         ({"is_causal": False}, "not causal"),
@@ -73,6 +73,13 @@ def test_configs_are_refused_with_or_without_weights(tiny, changes, message):
         ("llama", {"num_key_value_heads": 4}, "k_proj.weight has the shape"),
         ("llama", {"attention_bias": True}, "needs the tensor .*q_proj.bias"),
         ("llama-biases", {"mlp_bias": ABSENT}, "does not use .*mlp.*bias"),
+        ("glm4-moe", {"n_group": 5}, "not a multiple of n_group"),
+        ("glm4-moe", {"n_group": 12, "topk_group": 3}, "fewer than 2 experts in a group"),
+        ("glm4-moe", {"topk_group": 5}, "only 4 groups"),
+        ("glm4-moe", {"num_experts_per_tok": 7}, "only 6 experts"),
+        ("glm4-moe", {"use_qk_norm": False}, "does not use .*k_norm"),
+        ("gpt-oss", {"layer_types": ["full_attention"] * 2}, "2 items, but there are 3 layers"),
+        ("gpt-oss", {"layer_types": ["chunked"] * 3}, "layer type chunked"),
         ("granite", {"tie_word_embeddings": False}, "needs the tensor lm_head.weight"),
         ("granite", {"num_local_experts": 60000}, "router.layer.weight has the shape"),
         ("granite", {"intermediate_size": 80}, "input_linear.weight has the shape"),
@@ -84,18 +91,13 @@ def test_configs_that_the_tensors_do_not_back(tiny, variant, changes, message):
         build_model(with_metadata(open_checkpoint(tiny(variant).folder), changes))
 
 
-@pytest.mark.parametrize(
-    ("last", "message"),
-    [(None, r"needs the tensor .*experts\.6\.w2"), (torch.float16, r"experts\.6\.w2\.weight is F16, but .* is F32")],
-)
-def test_an_expert_that_is_missing_or_unlike_the_rest(tiny, tmp_path, last, message):
+def test_an_expert_that_is_missing(tiny, tmp_path):
     def split(tensors):
         module = "model.layers.1.block_sparse_moe"
-        *first, final = tensors.pop(f"{module}.output_linear.weight")
-        for index, rows in enumerate([*first, final.to(last)] if last else first):
+        for index, rows in enumerate(tensors.pop(f"{module}.output_linear.weight")[:-1]):
             tensors[f"{module}.experts.{index}.w2.weight"] = rows
 
-    with pytest.raises(SkerryError, match=message):
+    with pytest.raises(SkerryError, match=r"needs the tensor .*experts\.6\.w2"):
         load(edited(tiny("granite").folder, tmp_path, split))
 
 
@@ -109,7 +111,8 @@ def llama_gguf(tiny, tmp_path_factory):
     [
         ({"general.architecture": "gemma3"}, "architecture gemma3 .* granitemoe, .*llama"),
         ({"general.architecture": ABSENT}, "general.architecture is not set"),
-        ({"llama.expert_count": 8}, "8 experts .Mixtral"),
+        ({"llama.expert_count": 8}, "expert_used_count is not set"),
+        ({"llama.nextn_predict_layers": 3}, "leaves none of the 3 layers"),
         ({"llama.attention.sliding_window": 64}, "sliding window"),
         ({"llama.attention.value_length": 32}, "value size of 32"),
         ({"llama.attention.head_count": np.array([4, 4, 2])}, "head_count .* must be a whole number"),
@@ -126,6 +129,13 @@ def test_gguf_headers(llama_gguf, changes, message):
         build_model(with_metadata(llama_gguf, changes))
 
 
+@pytest.mark.parametrize(("key", "name"), [("general.architecture", "gemma3"), ("llama.rope.scaling.type", "longrope")])
+def test_gguf_headers_before_a_download(llama_gguf, key, name):
+    check_metadata(llama_gguf.metadata, "a/b.gguf")
+    with pytest.raises(SkerryError, match=rf"a/b\.gguf: .*{name} is not supported. Supported"):
+        check_metadata({**llama_gguf.metadata, key: name}, "a/b.gguf")
+
+
 @pytest.mark.parametrize("divisors", [np.zeros(24), np.full(24, np.nan), np.ones(23)])
 def test_bad_rope_divisors(tiny, tmp_path, divisors):
     model = load(tiny("llama").folder)
@@ -136,7 +146,16 @@ def test_bad_rope_divisors(tiny, tmp_path, divisors):
 
 def test_no_value_of_any_key_raises_anything_else_or_gives_a_rotation_that_is_not_finite(tiny, llama_gguf):
     values = [None, -1, 0, 1, 0.5, 1e-30, 1e30, 2**31 - 1, 10**400, float("nan"), "", "x", [], {"a": 1}, True]
-    variants = ["granite", "llama-llama3", "llama-yarn-tuned", "llama-yarn-mscale"]
+    variants = [
+        "glm4-moe",
+        "gpt-oss",
+        "minimax-m2",
+        "qwen2-moe-windows-dense-layers",
+        "granite",
+        "llama-llama3",
+        "llama-yarn-tuned",
+        "llama-yarn-mscale",
+    ]
     for checkpoint in [llama_gguf, *(open_checkpoint(tiny(variant).folder) for variant in variants)]:
         rope = checkpoint.metadata.get("rope_parameters", {})
         edits = [{key: value} for key in checkpoint.metadata for value in values]

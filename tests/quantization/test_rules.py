@@ -8,6 +8,7 @@ from skerry.formats import F16, F32
 from skerry.planning import plan_formats
 from skerry.quantization import quantize_model
 from skerry.rules import SCHEMES, Match, Rule, deciding_rule, scheme_named
+from tests.models.variants import VARIANTS
 from tests.quantization.models import open_model
 from tests.tiny import save_tiny
 
@@ -59,6 +60,8 @@ SHAPES = {
     "eight experts": ("granitemoe", WIDE | {"num_local_experts": 8}),
     "experts": ("granitemoe", WIDE | {"num_hidden_layers": 8, "num_local_experts": 3}),
 }
+for variant in ("qwen2", "qwen2-moe", "qwen3", "qwen3-moe", "mixtral", "olmoe", "glm4-moe", "minimax-m2", "gpt-oss"):
+    SHAPES[variant] = (VARIANTS[variant][0], VARIANTS[variant][1] | WIDE | {"head_dim": 64})
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.layouts import check_quantization
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
 from skerry.models.builder import Builder
 from skerry.models.registry import find_architecture
-from skerry.models.rope import DIVISORS_TENSOR
+from skerry.models.rope import DIVISORS_TENSOR, gguf_rope_type
 from skerry.models.settings import TABLE, TEXT, Setting, Settings
 from skerry.models.tensors import Tensors
 from skerry.rules import Rule
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     import gguf
 
 _MODEL_TYPE = Setting("model_type", None, TEXT)
-_QUANTIZATION = Setting("quantization_config", None, TABLE)
 _TEXT_CONFIG = Setting("text_config", None, TABLE)
 _GGUF_ARCHITECTURE = "general.architecture"
 
@@ -89,14 +89,17 @@ def check_config(config: Mapping[str, Any]) -> None:
     architecture.build(Builder(architecture, settings, Tensors(None)))
 
 
+def check_metadata(metadata: Mapping[str, Any], origin: str) -> None:
+    """Refuse a GGUF file's architecture or RoPE type. Its other settings may depend on which tensors it has."""
+    gguf_rope_type(_read_gguf(metadata, origin)[1])
+
+
 def _read_config(config: Mapping[str, Any], origin: str) -> tuple[Architecture, Settings]:
     stated = Settings(config, origin)
     architecture = find_architecture(stated.get(_MODEL_TYPE), stated)
+    check_quantization(config, origin)
     if text := stated.peek(_TEXT_CONFIG):  # the wrapper owns the head, so it says whether that is tied
         config = {**config, **text, **{key: config[key] for key in config.keys() & {"tie_word_embeddings"}}}
-    if quantization := stated.peek(_QUANTIZATION):
-        method = quantization.get("quant_method", "in quantization_config")
-        stated.unsupported(f"the quantization method {method}", "the unquantized model, or a GGUF file of it")
     return architecture, Settings(config, origin, defaults=architecture.config_defaults)
 
 

@@ -121,19 +121,23 @@ def _from_config(settings: Settings, channels: int, may_divide: bool) -> Rope:
     settings.unsupported(f"the RoPE type {kind}", "default, linear, llama3, yarn")
 
 
+def gguf_rope_type(settings: Settings) -> str:
+    if (kind := settings.peek(TYPE) or "linear") not in ("none", "linear", "yarn"):
+        settings.unsupported(f"the RoPE type {kind}", "none, linear, yarn")
+    return kind
+
+
 def _from_gguf(settings: Settings, tensors: Tensors, channels: int, may_divide: bool) -> Rope:
     base = settings.peek(BASE) or 10000.0
-    kind = settings.peek(TYPE) or "linear"
+    kind = gguf_rope_type(settings)
     factor = settings.peek(FACTOR) or settings.peek(OLD_FACTOR) or 1.0
     if kind in ("none", "linear"):
         rope = _linear(base, channels, factor if kind == "linear" else 1.0)
-    elif kind == "yarn":
+    else:
         if settings.peek(YARN_MIX) not in (None, -1, 1):
             settings.unsupported(f"{settings.key(YARN_MIX)} = {settings.peek(YARN_MIX)}", "1")
         original = settings.peek(ORIGINAL_CONTEXT) or settings.get(CONTEXT)
         rope = _yarn(settings, base, channels, original, factor, may_divide)
-    else:
-        settings.unsupported(f"the RoPE type {kind}", "none, linear, yarn")
     if gain := settings.peek(MAGNITUDE):
         stored_gain = gain * rope.gguf_settings.get(MAGNITUDE, 1.0)
         rope = replace(

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.errors import SkerryError
+from skerry.layouts import plain_tensors
 from skerry.models.names import Half, Name
 from skerry.weights import Part, Weight
 from skerry.weights.parts import Derived
@@ -26,13 +27,18 @@ class Tensors:
         self._skipped = [*_NEVER_USED, *skipped]
         self._used: set[str] = set()
         self._stored: dict[str, Part] = {}
-        for name, part in checkpoint.tensors.items() if checkpoint else ():
+        for name, part in plain_tensors(checkpoint).items() if checkpoint else ():
             plain = _WRAPPER.sub("", name) if "language_model." in name else name
             if self._stored.setdefault(plain, part) is not part:
                 self._refuse(f"{name} and {self._stored[plain].name} are the same weight")
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
         return self._stored[tensor].shape if tensor in self._stored else None
+
+    def rows(self, name: Name, layer: int) -> int | None:
+        """Of each matrix that a GGUF file holds under this name, for headers that leave a width out."""
+        shape = self.shape(_full_names(name, layer, "weight")[1]) if self._is_gguf else None
+        return shape[-2] if shape and len(shape) > 1 else None
 
     def has(self, name: Name, layer: int | None = None, suffix: str = "weight") -> bool:
         return self._spelling(name, layer, suffix) is not None
@@ -107,8 +113,8 @@ class Tensors:
 
     def _spellings(self, name: Name, layer: int | None, suffix: str) -> list[str | Half]:
         huggingface, gguf = _full_names(name, layer, suffix)
-        if self._is_gguf:
-            return [gguf]
+        if self._is_gguf:  # the first files of Mixtral have a tensor for each expert
+            return [gguf, gguf.replace("_exps.", ".{expert}.")] if name.role == "expert" else [gguf]
         prefix = _prefixes(layer)[0]
         modules = [huggingface, *(_suffixed(prefix + alias, suffix) for alias in name.aliases)]
         if suffix == "bias":

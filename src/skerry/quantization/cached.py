@@ -11,7 +11,7 @@ from pathlib import Path
 from skerry.checkpoints.atomic import DestinationError
 from skerry.disk_cache import cache_folder, source_digest
 from skerry.errors import SkerryError
-from skerry.formats import FloatFormat, Format
+from skerry.formats import F32, FloatFormat, Format
 from skerry.models import Model
 from skerry.planning import plan_formats
 from skerry.quantization.quantize import quantize_model
@@ -19,14 +19,17 @@ from skerry.quantization.source import source_files, source_name, source_origin
 from skerry.rules import scheme_named
 from skerry.weights import Weight
 
-_CODE = ("quantization", "planning", "rules", "models", "text", "checkpoints", "formats", "backends/cpu/vector")
+_CODE = (
+    *("quantization", "planning", "rules", "models", "layers", "text"),
+    *("layouts", "weights", "checkpoints", "formats", "backends/cpu/vector"),
+)
 _LOCK, _SEAL = "lock", "seal"
 
 
 def cached_quantization(model: Model, scheme: str, threads: int | None = None, progress: bool = True) -> Path:
     """The path to open in place of the model's. That is the model's own if it is already stored as the scheme asks."""
     scheme = scheme_named(scheme)
-    if all(_will_do(weight, format) for weight, format in plan_formats(model, scheme).items()):
+    if all(_will_do(weight, format, scheme) for weight, format in plan_formats(model, scheme).items()):
         return model.checkpoint.path
     label = f"{source_name(model.checkpoint)[:48]}-{scheme}-{_digest(source_origin(model.checkpoint))}"
     entry = cache_folder() / "models" / label / f"{_version(model)}.gguf"
@@ -40,10 +43,10 @@ def cached_quantization(model: Model, scheme: str, threads: int | None = None, p
     return entry
 
 
-def _will_do(weight: Weight, planned: Format) -> bool:
-    """Widening a norm, a bias or a router to float32 would change nothing."""
-    only_widened = (len(weight.shape) == 1 or weight.role == "router") and isinstance(weight.format, FloatFormat)
-    return weight.format is planned or only_widened
+def _will_do(weight: Weight, planned: Format, scheme: str) -> bool:
+    """Widening a norm, a bias, a router or another small weight to float32 would change nothing."""
+    is_small = planned is F32 and (scheme != "F32" or len(weight.shape) == 1 or weight.role == "router")
+    return all(part.format is planned or (is_small and isinstance(part.format, FloatFormat)) for part in weight.parts)
 
 
 def _digest(identity: object) -> str:

@@ -38,12 +38,12 @@ class Piece:
 
 
 def cut(weight: Weight, target: Format, threads: int) -> Iterator[Piece]:
-    encoder = Encoder(weight.format, target)
+    encoders = {format: Encoder(format, target) for format in {part.format for part in weight.parts}}
     step = max(1, _VALUES_IN_FLIGHT // (_PIECES_PER_THREAD * threads * weight.shape[-1]))
     for part in weight.parts:
         rows = range(row_count(part))
         for first in rows[::step]:
-            yield Piece(weight, part, rows[first : first + step], encoder)
+            yield Piece(weight, part, rows[first : first + step], encoders[part.format])
 
 
 class EncodedWeights:

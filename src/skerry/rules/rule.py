@@ -21,6 +21,7 @@ class Match:
     regex: str | None = None  # searched for in the Hugging Face name
     gguf_name: str | None = None  # a glob on the GGUF name, which is the same in every architecture
     layers: Container[int] | None = None
+    stored: Format | None = None  # the format in which the checkpoint has all of the weight
     vector: bool | None = None  # whether the weight is a single row
 
     def holds_for(self, weight: Weight) -> bool:
@@ -28,6 +29,7 @@ class Match:
             (self.role is None or weight.role == self.role)
             and (self.layers is None or (weight.layer is not None and weight.layer in self.layers))
             and (self.vector is None or self.vector == (weight.size == weight.shape[-1]))
+            and (self.stored is None or all(part.format == self.stored for part in weight.parts))
             and (self.name is None or fnmatchcase(weight.name, self.name))
             and (self.gguf_name is None or fnmatchcase(weight.gguf_name, self.gguf_name))
             and (self.regex is None or re.search(self.regex, weight.name) is not None)

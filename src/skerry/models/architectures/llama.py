@@ -13,8 +13,6 @@ MLP_BIAS = Setting("mlp_bias", None, FLAG)
 
 def build(builder: Builder) -> Decoder:
     settings = builder.settings
-    if experts := settings.peek(hp.EXPERTS):  # llama.cpp files Mixtral under this architecture
-        settings.unsupported(f"llama with {experts} experts (Mixtral)", "llama without experts, granitemoe")
 
     def block(layer: int) -> Block:
         return builder.block(layer, builder.attention(layer), builder.mlp(layer, settings.peek(MLP_BIAS)))

@@ -30,6 +30,9 @@ class FeedforwardBuilder(BaseBuilder):
         if active > eligible:
             key = self.settings.key(hp.ACTIVE_EXPERTS)
             self.settings.damaged(f"{key} is {active}, but there are only {eligible} experts to choose from")
+        gating = hp.SIGMOID_GATING if scores == "sigmoid" else hp.SOFTMAX_GATING
+        if self.settings.get(hp.GATING, gating) != gating:
+            self.settings.unsupported(f"{self.settings.key(hp.GATING)} = {self.settings.peek(hp.GATING)}", str(gating))
         offsets = self.tensors.weight(bias, layer, (experts,), "") if bias else None
         return Routing(experts, active, scores, normalize, scale, offsets, groups)
 
