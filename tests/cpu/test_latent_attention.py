@@ -1,7 +1,11 @@
+from dataclasses import replace
+
+import gguf
 import numpy as np
 import pytest
 
 from skerry.cache.layout import KeysAndValues
+from skerry.formats import FORMATS
 from skerry.ops import Heads, Norm, Rotation
 from skerry.ops.attention import LatentHeads
 from tests.cpu.harness import Recorded, assert_close
@@ -60,3 +64,13 @@ def test_latent_attention_on_the_torch_backend(shape, store, rng):
     layer = Layer(store, rng, *shape)
     for inputs, outputs in zip(layer.sequences, in_steps(on_torch(layer.forward), layer.sequences, rng), strict=True):
         assert_close(outputs, layer.expected(*inputs), 5e-3)
+
+
+def test_the_heads_matrices_may_be_quantized(isa, store, rng):
+    layer = Layer(store, rng, 3, 96, 32, 12, 24, 6)
+    keys, values = (
+        store.stored(FORMATS["Q8_0"], gguf.quantize(weight.floats(), gguf.GGMLQuantizationType.Q8_0))
+        for weight in (layer.latent.keys, layer.latent.values)
+    )
+    layer.latent, inputs = replace(layer.latent, keys=keys, values=values), layer.sequences[1]
+    assert_close(layer.record(isa, threads=2)(*inputs), layer.expected(*inputs), 3e-2)  # inputs round to 8 bits

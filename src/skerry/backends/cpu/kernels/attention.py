@@ -32,8 +32,11 @@ SECTION_TOKENS = 4 * PAGE_TOKENS
 _TILE_ROWS = 6
 
 
-def attend(k: Kernel, shape: AttentionShape) -> None:
+def attend(
+    k: Kernel, group: int, key_size: int, span_tokens: int, latent: int | None = None, block_tokens: int | None = None
+) -> None:
     """One item is some rows of one span that share a cached head, over the whole context or one section of it."""
+    shape = AttentionShape(group, key_size, span_tokens, latent, block_tokens)
     stage, number, space = Attend(k.pointer()), k.integer(), Workspace(k)
     shares, size = stage.sections[0], shape.value_size
     index, share = number // shares, number % shares

@@ -16,7 +16,7 @@ class RotationShape:
     interleaved: bool
     query_norm: bool
     key_norm: bool
-    keys_by_token: bool
+    keys_by_token: bool = False
 
 
 class Rotate(Paged):

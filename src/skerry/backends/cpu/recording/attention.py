@@ -1,6 +1,7 @@
 """Records attention over the paged cache."""
 
 import math
+from dataclasses import astuple
 
 import numpy as np
 
@@ -148,7 +149,8 @@ class AttentionRecorder(ProductRecorder):
             **self._cache.slots(heads.cache),
         )
         items = heads.queries * shape.span_tokens // shape.most_rows
-        self._calls.append(Call(compile_kernel(self._isa, attend, shape), arguments, self._step.span_sections, items))
+        kernel = compile_kernel(self._isa, attend, *astuple(shape))
+        self._calls.append(Call(kernel, arguments, self._step.span_sections, items))
         return output
 
     def _turns(self, rotation: Rotation) -> Argument:
