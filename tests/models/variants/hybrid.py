@@ -29,6 +29,7 @@ UNUSUAL = {
     "linear_value_head_dim": 40,
     "linear_conv_kernel_dim": 3,
     "norm_topk_prob": False,
+    "mlp_only_layers": [1],
     "dtype": "bfloat16",
 }
 

@@ -13,7 +13,9 @@ _USUAL_SECTIONS = (11, 11, 10, 0)
 
 
 def build(builder: Builder) -> Decoder:
-    decoder = qwen3_next.hybrid_decoder(builder, fused=False, normalize=True)
+    if builder.settings.peek(hp.NORMALIZES_ROUTES) is False:  # transformers and llama.cpp would both ignore it
+        builder.settings.unsupported(f"{builder.settings.key(hp.NORMALIZES_ROUTES)} = false", "true")
+    decoder = qwen3_next.hybrid_decoder(builder, fused=False)
     if not (builder.rope and rope.SECTIONS in builder.rope.gguf_settings):  # llama.cpp needs them, even for text
         builder.settings.record(rope.SECTIONS, _USUAL_SECTIONS)
     return decoder

@@ -6,11 +6,12 @@ from skerry.layers.decoder import Block, Decoder, Layer
 from skerry.models import delta, names, rope
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
+from skerry.models.architectures import qwen2_moe
 from skerry.models.builder import Builder
 
 
-def hybrid_decoder(builder: Builder, fused: bool, normalize: bool) -> Decoder:
-    settings, recurrent = builder.settings, delta.recurrent_layers(builder)
+def hybrid_decoder(builder: Builder, fused: bool) -> Decoder:
+    recurrent = delta.recurrent_layers(builder)
 
     def block(layer: int) -> Block:
         attention: Layer
@@ -18,18 +19,14 @@ def hybrid_decoder(builder: Builder, fused: bool, normalize: bool) -> Decoder:
             attention = delta.delta_attention(builder, layer, fused=fused)
         else:
             attention = builder.attention(layer, norms="head", gated=True)
-        routing = builder.routing(layer, normalize=normalize)
-        routed = builder.routed_experts(layer, routing=routing, width=settings.get(hp.EXPERT_WIDTH))
-        experts = builder.with_shared_experts(
-            layer, routed, settings.get(hp.SHARED_WIDTH), names.GATED_SHARED_EXPERT, names.SHARED_EXPERT_GATE
-        )
+        experts = qwen2_moe.feedforward(builder, layer, shared=True)
         return builder.block(layer, attention, experts, feedforward_norm=names.POST_ATTENTION_NORM)
 
     return builder.decoder(block)
 
 
 def build(builder: Builder) -> Decoder:
-    return hybrid_decoder(builder, fused=True, normalize=builder.settings.get(hp.NORMALIZES_ROUTES, True))
+    return hybrid_decoder(builder, fused=True)
 
 
 ARCHITECTURE = Architecture(
@@ -38,6 +35,7 @@ ARCHITECTURE = Architecture(
     build=build,
     zero_centred_norms=True,
     partial_rotation=True,
+    gguf_defaults=MappingProxyType({hp.NORMALIZES_ROUTES: True}),
     config_defaults=MappingProxyType(
         {
             hp.VOCABULARY: 151936,
@@ -61,6 +59,7 @@ ARCHITECTURE = Architecture(
             hp.ACTIVE_EXPERTS: 10,
             hp.EXPERT_WIDTH: 512,
             hp.SHARED_WIDTH: 512,
+            hp.NORMALIZES_ROUTES: True,
         }
     ),
 )
