@@ -1,5 +1,7 @@
 """Random stored weights in any format."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 
@@ -48,3 +50,25 @@ def random_grouped(format, rows, rng):
 
 def act_order(columns, group, seed):
     return lambda: np.random.default_rng(seed).permutation(columns) // group
+
+
+def stacked(matrices):
+    """One weight with these as its experts."""
+    parts = tuple(matrix.parts[0] for matrix in matrices)
+    return replace(matrices[0], shape=(len(parts), *matrices[0].shape), parts=parts)
+
+
+def rounded_input(format, x):
+    """Tokens as a W8A8 matrix takes them, and otherwise as they are."""
+    if not (rounding := getattr(format, "input_rounding", None)):
+        return x
+    x = x.astype(np.float32)
+    low, high = x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=1e-30)
+    if rounding.static:
+        scale, zero = np.float32(rounding.static())
+    elif rounding.symmetric:
+        scale, zero = np.maximum(-low, high) / 127.5, 0
+    else:
+        scale = (high - low) / 255
+        zero = np.rint(-128 - low / scale)
+    return (np.rint(x / scale + zero).clip(-128, 127) - zero).astype(float) * scale

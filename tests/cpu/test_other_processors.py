@@ -2,19 +2,22 @@
 
 import pytest
 
-from skerry.backends.cpu.kernels.activations import encoding_for
+from skerry.backends.cpu.kernels.activations import TokenBytes, encoding_for
 from skerry.backends.cpu.kernels.attention import attend
 from skerry.backends.cpu.kernels.embedding import embed
 from skerry.backends.cpu.kernels.matmul import matmul
+from skerry.backends.cpu.kernels.preparation import Preparation, prepare
 from skerry.backends.cpu.kernels.product import product
 from skerry.backends.cpu.kernels.repack import repack
 from skerry.backends.cpu.kernels.rotation import RotationShape, rotate_and_cache
 from skerry.backends.cpu.kernels.routing import route, sort_by_expert
 from skerry.backends.cpu.kernels.rows import RowSteps, rows
 from skerry.backends.cpu.kernels.scheduling import follow, lead
+from skerry.backends.cpu.kernels.tiles import layout_of
 from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
-from skerry.formats import FORMATS
+from skerry.formats import GGUF_FORMATS
 from skerry.ops import Activation, ExpertGroups, Routing
+from tests.cpu.test_grouped_products import CASES
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 
@@ -23,9 +26,12 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
     "foreign", [isa for isa in INSTRUCTION_SETS.values() if isa not in runnable()], ids=lambda isa: isa.name
 )
 def test_every_kernel_compiles(foreign):
-    encodings = tuple(dict.fromkeys(encoding_for(format, foreign) for format in FORMATS.values()))
+    layouts = dict.fromkeys(map(layout_of, (*GGUF_FORMATS.values(), *CASES.values())))
+    encodings = dict.fromkeys(encoding_for(layout, foreign) for layout in layouts)
+    encodings = tuple(encoding for encoding in encodings if not isinstance(encoding, TokenBytes))
     for generate, *parameters in [
-        *((generate, format) for format in FORMATS.values() for generate in (product, repack, embed)),
+        *((generate, layout) for layout in layouts for generate in (product, repack, embed)),
+        (prepare, Preparation(100, 128, TokenBytes(64))),
         (matmul, Activation()),
         (rows, RowSteps(768, 3, True, True, encodings)),
         (route, Routing(60, 4, "sigmoid", groups=ExpertGroups(4, 2, 2)), True),

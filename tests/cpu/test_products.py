@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 
 from skerry.executor import Chunk
-from skerry.formats import FORMATS, BlockFormat, Blocks, pack
+from skerry.formats import FORMATS, GGUF_FORMATS, BlockFormat, Blocks, FloatFormat, GridFormat, pack
 from skerry.ops import Feedforward, Linear, Routing
 from tests.blocks import random_stored
 from tests.cpu.harness import Recorded, assert_close
 
-every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("format", GGUF_FORMATS.values(), ids=GGUF_FORMATS)
 
 
 def decoded(format, stored):
@@ -17,7 +17,7 @@ def decoded(format, stored):
 
 def rounded(format, x):
     """Activations as the format takes them."""
-    if not isinstance(format, BlockFormat):
+    if isinstance(format, FloatFormat):
         return x.astype(float)
     blocks = x.astype(np.float32).reshape(len(x), -1, format.block)
     largest = np.maximum(np.abs(blocks).max(-1, keepdims=True), np.float32(1e-30))
@@ -65,6 +65,16 @@ def test_extreme_codes_do_not_saturate(isa, format, store):
     x = np.repeat([[1e5], [-1e5]] * 4, columns, 1)
     for count in (2, 8):
         np.testing.assert_allclose(run(x[:count]), x[:count] @ decoded(format, stored).T, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "format", [f for f in GGUF_FORMATS.values() if isinstance(f, GridFormat)], ids=lambda f: f.name
+)
+def test_a_whole_grid_against_the_largest_activations(isa, format, store, rng):
+    stored = random_stored(format, 600, 256, rng)
+    weights = decoded(format, stored)
+    x = np.sign(weights[np.argsort(-np.abs(weights).sum(1))[:8]])
+    assert_close(product(isa, store.stored(format, stored))(x), x @ weights.T)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(49155, 32), (33, 896), (33, 1408), (33, 1856), (33, 2688)])

@@ -1,20 +1,37 @@
 """The one resident copy of a model's weights."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from skerry.backends.cpu.kernels.repack import Repack, repack
-from skerry.backends.cpu.kernels.tiles import round_up, tile_of, tiles_in
+from skerry.backends.cpu.kernels.repack import Grouping, Repack, repack
+from skerry.backends.cpu.kernels.tiles import (
+    Layout,
+    Strip,
+    column_order,
+    layout_of,
+    panel_rows,
+    round_up,
+    tile_of,
+    tiles_in,
+)
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, compile_kernel
-from skerry.formats import row_bytes
+from skerry.formats import Format, GroupedFormat, row_bytes
 from skerry.machine import reserve
 from skerry.weights import Part, Weight, row_count
 
 _MAPPED_BYTES = 32 << 20  # of the file at a time, which bounds both the extra memory and the wait for Ctrl-C
+
+
+@dataclass(frozen=True)
+class PanelShape:
+    layout: Layout
+    tiles: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -24,13 +41,19 @@ class Packed:
     weight: Weight
     panel_rows: int
     panels: int
-    tiles: int
-    panel_bytes: int
+    shapes: tuple[PanelShape, ...]  # each only once
+    shape_of: np.ndarray  # for each expert, its place in `shapes`
     matrices: np.ndarray  # an address for each expert; kernels assume nothing about where they lie
 
     @property
+    def sizes(self) -> np.ndarray:
+        """Each expert's bytes."""
+        sizes: np.ndarray = np.array([shape.size * self.panels for shape in self.shapes])[self.shape_of]
+        return sizes
+
+    @property
     def nbytes(self) -> int:
-        return len(self.matrices) * self.panels * self.panel_bytes
+        return int(self.sizes.sum())
 
 
 class PackedWeights:
@@ -43,40 +66,71 @@ class PackedWeights:
     def plan(self, weight: Weight) -> Packed:
         if weight not in self._packed:
             *experts, rows, columns = weight.shape
-            tile = tile_of(weight.format, self._isa)
-            tiles, matrices = tiles_in(tile, columns), np.zeros(math.prod(experts), np.int64)
-            self._packed[weight] = Packed(weight, tile.rows, -(-rows // tile.rows), tiles, tiles * tile.size, matrices)
+            matrices = np.zeros(math.prod(experts), np.int64)
+            shapes: dict[PanelShape, int] = {}
+            places = []
+            for format, run in itertools.groupby(part.format for part in weight.parts):
+                place = shapes.setdefault(self._panel_shape(format, columns), len(shapes))
+                places += [place] * len(list(run))
+            shape_of, height = (
+                np.repeat(np.array(places, np.int32), len(matrices) // len(places)),
+                panel_rows(self._isa),
+            )
+            self._packed[weight] = Packed(weight, height, -(-rows // height), tuple(shapes), shape_of, matrices)
         return self._packed[weight]
+
+    def _panel_shape(self, format: Format, columns: int) -> PanelShape:
+        layout = layout_of(format)
+        tile = tile_of(layout, self._isa)
+        tiles = tiles_in(tile, format, columns)
+        return PanelShape(layout, tiles, tiles * tile.size)
 
     def load(self, team: Team) -> None:
         sizes = [round_up(packed.nbytes, 64) for packed in self._packed.values()]
         self._memory = reserve(sum(sizes), huge_pages=True)
         start = self._memory.ctypes.data
         for packed, size in zip(self._packed.values(), sizes, strict=True):
-            packed.matrices[:] = start + np.arange(len(packed.matrices)) * packed.panels * packed.panel_bytes
+            packed.matrices[:] = start + np.cumsum(packed.sizes) - packed.sizes
             self._fill(packed, team)
             start += size
 
     def _fill(self, packed: Packed, team: Team) -> None:
-        kernel = compile_kernel(self._isa, repack, packed.weight.format)
-        rows, columns = packed.weight.shape[-2:]
+        parts, (rows, columns) = packed.weight.parts, packed.weight.shape[-2:]
+        kernels = [compile_kernel(self._isa, repack, shape.layout) for shape in packed.shapes]
         # Experts that end on a panel's edge lie as one tall matrix does, so a part needs no call for each.
         run = rows if rows % packed.panel_rows else None
         target = int(packed.matrices[0])
-        for stored in _pieces(packed.weight.parts, run, packed.panel_rows):
-            panels = -(-len(stored) // packed.panel_rows)
-            job = Repack.pack(
-                stored=stored, rows=len(stored), columns=columns, packed=target, panel_bytes=packed.panel_bytes
-            )
-            team.run_kernel(kernel, job, panels)
-            target += panels * packed.panel_bytes
+        for part, place in zip(parts, packed.shape_of[:: len(packed.matrices) // len(parts)].tolist(), strict=True):
+            shape = packed.shapes[place]
+            grouping: np.ndarray | int = 0
+            if isinstance(shape.layout, Strip) and isinstance(format := part.format, GroupedFormat):
+                order = column_order(format, shape.layout)
+                grouping = Grouping.pack(
+                    order=order,
+                    tiles=shape.tiles,
+                    tiles_per_group=-(-min(format.group, columns) // shape.layout.columns),
+                    scales_offset=format.scales_offset,
+                    zeros_offset=format.zeros_offset,
+                )
+            for stored in _pieces(part, run, packed.panel_rows):
+                panels = -(-len(stored) // packed.panel_rows)
+                job = Repack.pack(
+                    stored=stored,
+                    rows=len(stored),
+                    columns=columns,
+                    row_bytes=stored.shape[1],
+                    packed=target,
+                    panel_bytes=shape.size,
+                    grouping=grouping,
+                )
+                team.run_kernel(kernels[place], job, panels)
+                target += panels * shape.size
 
 
-def _pieces(parts: Sequence[Part], run: int | None, multiple: int) -> Iterator[np.ndarray]:
-    """The parts' rows in small pieces that never cross the end of a run, and start on a `multiple` within it."""
-    for part in parts:
-        length = run or row_count(part)
-        most = round_up(max(_MAPPED_BYTES // row_bytes(part.format, part.shape[-1]), 1), multiple)
-        for start in range(0, row_count(part), length):
-            for first in range(start, start + length, most):
-                yield part.rows(first, min(first + most, start + length))
+def _pieces(part: Part, run: int | None, multiple: int) -> Iterator[np.ndarray]:
+    """The part's rows in small pieces that never cross the end of a run, and start on a `multiple` within it."""
+    length = run or row_count(part)
+    most = round_up(max(_MAPPED_BYTES // row_bytes(part.format, part.shape[-1]), 1), multiple)
+    for start in range(0, row_count(part), length):
+        for first in range(start, start + length, most):
+            yield part.rows(first, min(first + most, start + length))

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from skerry.backends.cpu.kernels.tiles import GROUP
+from skerry.backends.cpu.kernels.tiles import GROUP, Layout, Strip, paired_column
 from skerry.backends.cpu.vector import (
     InstructionSet,
     Kernel,
     Pointer,
     Value,
+    clip,
     concatenate,
     f32,
     i8,
@@ -18,7 +19,7 @@ from skerry.backends.cpu.vector import (
     u8,
     where,
 )
-from skerry.formats import BlockFormat, Format
+from skerry.formats import FloatFormat, GridFormat
 
 LARGEST_CODE = 127
 _TOO_SMALL = 1e-30  # a block below this rounds to zeros, since its scale's inverse could overflow
@@ -51,6 +52,7 @@ class Bytes:
     sub_block: int
     zero: int
     sums: bool
+    entry_columns: int = 0  # of a grid, whose tiles take columns in an order of their own
 
     @property
     def scale_offset(self) -> int:
@@ -71,6 +73,9 @@ class Bytes:
         inverse = where(largest > _TOO_SMALL, LARGEST_CODE / largest, 0.0)
         codes = [nearest_int(vector * inverse).to(i8) for vector in vectors]
         registers = [concatenate(codes[first : first + 4]) for first in range(0, len(codes), 4)]
+        if self.entry_columns:
+            order = [paired_column(self.entry_columns, place) for place in range(registers[0].lanes)]
+            registers = [register.take(order) for register in registers]
         for index, register in enumerate(registers):
             (target.cast(i8) + index * register.lanes).store(register)
         if self.zero:
@@ -94,24 +99,78 @@ class Bytes:
         return quads.view(lane.type)
 
 
-Encoding = Floats | Bytes
+@dataclass(frozen=True)
+class Repeated:
+    """Several blocks, for a tile that is wider than one."""
+
+    each: Bytes
+    block: int
+
+    @property
+    def size(self) -> int:
+        return self.block // self.each.block * self.each.size
+
+    def write(self, k: Kernel, vectors: list[Value], target: Pointer) -> None:
+        count = self.each.block // k.isa.lanes
+        for index in range(self.block // self.each.block):
+            self.each.write(k, vectors[index * count : (index + 1) * count], target + index * self.each.size)
 
 
-def multiplies_signed(format: BlockFormat, isa: InstructionSet) -> bool:
+@dataclass(frozen=True)
+class TokenBytes:
+    """For each block: int8 codes from -128 up, then as float32 their sum, and the whole token's scale and zero."""
+
+    block: int
+
+    @property
+    def size(self) -> int:
+        return self.block + 12
+
+    def write(self, k: Kernel, vectors: list[Value], target: Pointer, scale: Value, zero: Value) -> None:
+        total = k.constant(i32[k.isa.lanes], 0)
+        for index, vector in enumerate(vectors):
+            codes = nearest_int(clip(vector / scale + zero, -128.0, 127.0))
+            (target.cast(i8) + index * k.isa.lanes).store(codes.to(i8))
+            total += codes
+        for index, number in enumerate((total.sum().to(f32), scale, zero)):
+            (target + self.block).cast(f32)[index] = number
+
+
+Encoding = Floats | Bytes | Repeated  # those that the values alone decide
+
+
+def multiplies_signed(levels: tuple[int, ...], isa: InstructionSet) -> bool:
     """Levels that fill a byte cannot be unsigned codes, except where the byte product is made for those."""
-    return _fills_a_byte(format) and isa.byte_products != "unsigned"
+    return _fills_a_byte(levels) and isa.byte_products != "unsigned"
 
 
-def _fills_a_byte(format: BlockFormat) -> bool:
-    return format.codebook is not None or format.codes.bits == 8
+def _fills_a_byte(levels: tuple[int, ...]) -> bool:
+    return max(levels) - min(levels) > 127
 
 
-def encoding_for(format: Format, isa: InstructionSet) -> Encoding:
-    if not isinstance(format, BlockFormat):
+def quads_in_a_run(levels: tuple[int, ...], sub_block: int, isa: InstructionSet) -> int:
+    """An int16 lane takes only so many pairs of products. It may wrap on the way, if the zero point brings it back."""
+    fitting = 32767 // (2 * max(map(abs, levels)) * LARGEST_CODE)
+    return min(sub_block // 4, 1 << fitting.bit_length() - 1) if isa.byte_products == "pairs" else sub_block // 4
+
+
+def encoding_for(layout: Layout, isa: InstructionSet) -> Encoding | TokenBytes:
+    if isinstance(layout, FloatFormat):
         return Floats()
-    zero = 0 if multiplies_signed(format, isa) else 128 if _fills_a_byte(format) else format.codes.zero
-    return Bytes(format.block, format.sub_block, zero, sums=format.dmin_offset is not None)
+    if isinstance(layout, Strip):
+        if layout.element == "e4m3":
+            return Floats(layout.columns)
+        if layout.inputs != "blocks":
+            return TokenBytes(layout.columns)
+        return Repeated(Bytes(layout.step_columns, layout.step_columns, 0, sums=True), layout.columns)
+    if isinstance(layout, GridFormat):
+        levels = layout.levels[0] + layout.levels[1]
+        run = 4 * quads_in_a_run(levels, layout.sub_block, isa)
+        return Bytes(layout.block, run, -min(levels), False, layout.entry_columns)
+    levels = layout.levels
+    zero = 0 if multiplies_signed(levels, isa) else 128 if _fills_a_byte(levels) else -min(levels)
+    return Bytes(layout.block, layout.sub_block, zero, sums=layout.dmin_offset is not None)
 
 
-def encoded_bytes(encoding: Encoding, columns: int) -> int:
+def encoded_bytes(encoding: Encoding | TokenBytes, columns: int) -> int:
     return -(-columns // encoding.block) * encoding.size

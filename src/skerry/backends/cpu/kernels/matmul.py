@@ -31,18 +31,26 @@ class Group(Record):
     count = integer()
 
 
-class Part(Record):
-    """One matrix of a fused product. Each has its own format, and so its own kernel and encoding of the input."""
+class Variant(Record):
+    """What follows from a format: its kernel, and its encoding of the input."""
 
     product = integer()
-    matrices = address(i64)
-    panels = integer()
     panel_bytes = integer()
     tiles = integer()
-    bias = address(f32)  # [experts, panels * panel rows], or null
-    scale = real()
     input = address()
     input_stride = integer()
+    input_rows = address(i32)  # for each output row
+
+
+class Part(Record):
+    """One weight of a fused product."""
+
+    matrices = address(i64)
+    variants = address()
+    variant_of = address(i32)  # for each expert
+    panels = integer()
+    bias = address(f32)  # [experts, panels * panel rows], or null
+    scale = real()
     output = address()
     output_stride = integer()
 
@@ -51,7 +59,6 @@ class Matmul(Record):
     parts = address()
     panels = integer()  # items for each group
     groups = address()  # with one to spare, of any expert, for the last item to prefetch
-    input_rows = address(i32)  # for each output row
 
 
 class _Item:
@@ -67,8 +74,11 @@ class _Item:
             index.value += 1
         self.part, self.panel = Part(stage.parts)[index.value], panel.value
 
+    def variant(self, part: Part) -> Variant:
+        return Variant(part.variants)[part.variant_of[self.group.expert].to(i64)]
+
     def weights(self, part: Part) -> Value:
-        return part.matrices[self.group.expert] + self.panel * part.panel_bytes
+        return part.matrices[self.group.expert] + self.panel * self.variant(part).panel_bytes
 
 
 def matmul(k: Kernel, gated: Activation | None) -> None:
@@ -77,7 +87,7 @@ def matmul(k: Kernel, gated: Activation | None) -> None:
     item, following = _Item(k, stage, index), _Item(k, stage, index + 1)
     parts = [item.part[offset] for offset in range(2 if gated else 1)]
     upcoming = [*(item.weights(part) for part in parts[1:]), following.weights(following.part)]
-    totals = [_multiply(k, stage, item, *pair) for pair in zip(parts, upcoming, strict=True)]
+    totals = [_multiply(k, item, *pair) for pair in zip(parts, upcoming, strict=True)]
     rows, lanes = panel_rows(k.isa), k.isa.lanes
     scales, stride = [part.scale for part in parts], item.part.output_stride
     output = item.part.output + item.group.first * stride + item.panel * (4 * rows)
@@ -98,13 +108,18 @@ def _activate(activation: Activation, gate: Value, up: Value) -> Value:
     )
 
 
-def _multiply(k: Kernel, stage: Matmul, item: _Item, part: Part, upcoming: Value) -> Pointer:
-    rows, group = panel_rows(k.isa), item.group
+def _multiply(k: Kernel, item: _Item, part: Part, upcoming: Value) -> Pointer:
+    rows, group, variant = panel_rows(k.isa), item.group, item.variant(part)
     inputs, totals = k.scratch(i64, MAX_TOKENS), k.scratch(f32, MAX_TOKENS * rows)
-    count, input_rows, first, stride = group.count, stage.input_rows + group.first, part.input, part.input_stride
+    count, input_rows, first, stride = (
+        group.count,
+        variant.input_rows + group.first,
+        variant.input,
+        variant.input_stride,
+    )
     with k.loop(count) as token:
         inputs[token] = (first + input_rows[token].to(i64) * stride).address
-    k.call(part.product, item.weights(part), part.tiles, inputs, count, totals, upcoming)
+    k.call(variant.product, item.weights(part), variant.tiles, inputs, count, totals, upcoming)
     with k.when(part.bias.address.differs(0)):
         bias = (part.bias + (group.expert * part.panels + item.panel) * rows).load(rows)
         with k.loop(count) as token:

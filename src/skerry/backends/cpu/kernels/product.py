@@ -9,10 +9,9 @@ from collections.abc import Callable
 from functools import partial
 
 from skerry.backends.cpu.kernels.activations import encoding_for
-from skerry.backends.cpu.kernels.multipliers import FloatMultiplier, IntegerMultiplier, TileWork
-from skerry.backends.cpu.kernels.tiles import GROUP, ROW_VECTORS, FloatTile, round_up, tile_of
+from skerry.backends.cpu.kernels.multipliers import TileWork, multiplier_for
+from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Layout, round_up, tile_of
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, f32, i64, minimum, u8, where
-from skerry.formats import Format
 
 MAX_TOKENS = 192
 _SPAN = 256  # columns unpacked at a time
@@ -21,13 +20,13 @@ _CACHE_LINE = 64
 _LOCALITY = 3
 
 
-def product(k: Kernel, format: Format) -> None:
+def product(k: Kernel, layout: Layout) -> None:
     """totals[token, row] = the panel's row · the encoded token at inputs[token]"""
     panel, tiles, inputs, tokens, totals = k.pointer(), k.integer(), k.pointer(i64), k.integer(), k.pointer(f32)
     next_panel = k.pointer()  # where this thread is likely to read next
-    tile, encoding, lanes = tile_of(format, k.isa), encoding_for(format, k.isa), k.isa.lanes
-    span, group_bytes = _SPAN // tile.columns, tile.size * GROUP // tile.columns
-    multiplier = FloatMultiplier(k, tile) if isinstance(tile, FloatTile) else IntegerMultiplier(k, tile, span)
+    tile, encoding, lanes = tile_of(layout, k.isa), encoding_for(layout, k.isa), k.isa.lanes
+    span, group_bytes = _SPAN // tile.columns, -(-tile.size // tile.steps)
+    multiplier = multiplier_for(k, tile, span)
     widest = 6 if k.isa.registers >= 32 else 4  # tokens whose running sums fit in registers beside the operands
 
     def prefetch(offset: Value, size: int) -> None:
@@ -82,7 +81,7 @@ def product(k: Kernel, format: Format) -> None:
     with k.loop(0, tiles, span) as first:
         stop = minimum(first + span, tiles)
         with k.loop(first, stop) as index:
-            with k.loop(tile.columns // GROUP) as group:
+            with k.loop(tile.steps) as group:
                 keep_pace(stop, group)
             multiplier.unpack(panel + index * tile.size, index - first, codes=True)
         token = k.variable(i64)

@@ -1,6 +1,6 @@
 """Everything between two products in one pass over a token: sum experts, add the residual, norm, and encode."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from skerry.backends.cpu.kernels.activations import Encoding
@@ -76,23 +76,34 @@ def rows(k: Kernel, steps: RowSteps) -> None:
     row = _sum(k, stage, steps, token, sources) if steps.sums else sources[0]
     norm = (inverse_rms(k, row, steps.width, stage.epsilon), stage.norm_weight) if steps.norm else None
 
-    def read(first: Value | int, offset: int, available: int) -> Value:
-        lanes = min(k.isa.lanes, available - offset)
-        if lanes <= 0:
-            return k.constant(f32[k.isa.lanes], 0)
-        x = (row + first + offset).load(lanes)
-        return padded(x * norm[0] * (norm[1] + first + offset).load(lanes) if norm else x, k.isa.lanes)
+    def read(column: Value | int, lanes: int) -> Value:
+        x = (row + column).load(lanes)
+        return x * norm[0] * (norm[1] + column).load(lanes) if norm else x
 
     for index, encoding in enumerate(steps.encodings):
         target = Target(stage.targets)[index]
-        start, offsets = target.rows + token * target.rows_stride, range(0, encoding.block, k.isa.lanes)
-        whole, rest = divmod(steps.width, encoding.block)
-        with k.loop(whole) as block:
-            values = [read(block * encoding.block, offset, encoding.block) for offset in offsets]
+        start = target.rows + token * target.rows_stride
+        for block, values in blocks(k, steps.width, encoding.block, read):
             encoding.write(k, values, start + block * encoding.size)
-        if rest:
-            values = [read(whole * encoding.block, offset, rest) for offset in offsets]
-            encoding.write(k, values, start + whole * encoding.size)
+
+
+def blocks(
+    k: Kernel, width: int, size: int, read: Callable[[Value | int, int], Value]
+) -> Iterator[tuple[Value | int, list[Value]]]:
+    """Generate a body for each block's index and vectors, which `read(column, lanes)` gives. Zeros fill the last."""
+
+    def block(first: Value | int, available: int) -> list[Value]:
+        lanes, zeros = k.isa.lanes, k.constant(f32[k.isa.lanes], 0)
+        return [
+            padded(read(first + offset, min(lanes, available - offset)), lanes) if offset < available else zeros
+            for offset in range(0, size, lanes)
+        ]
+
+    whole, rest = divmod(width, size)
+    with k.loop(whole) as index:
+        yield index, block(index * size, size)
+    if rest:
+        yield whole, block(whole * size, rest)
 
 
 def _sum(k: Kernel, stage: Rows, steps: RowSteps, token: Value, sources: list[Pointer]) -> Pointer:

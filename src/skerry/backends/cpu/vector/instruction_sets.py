@@ -29,6 +29,7 @@ class InstructionSet:
     byte_dot: str | None = None  # intrinsics; None stands for plain IR
     word_dot: str | None = None
     byte_lookup: str | None = None
+    word_permute: str | None = None  # picks 16-bit lanes out of two registers
     register_constraint: str | None = None
 
     def dot_bytes(self, total: Value, weights: Value, activations: Value) -> Value:
@@ -64,6 +65,28 @@ class InstructionSet:
             odd = (indices & 1 << bit).differs(0)
             choices = [where(odd, choices[i + 1], choices[i]) for i in range(0, len(choices), 2)]
         return choices[0]
+
+    def permute_words(self, table: list[int], indices: Value) -> Value:
+        """Look a register of uint16 up in a table of 256, 512 or 1024, if there is a `word_permute`.
+
+        A permute reaches 64 entries. Four in a row each replace the indices that are theirs, and the higher bits
+        choose among those results.
+        """
+        assert self.word_permute
+        k, permute = indices.k, self.word_permute
+        registers = k.table(u16, table).cast(indices.type)
+
+        def search(first: int, size: int) -> Value:
+            if size > 256:
+                half = size // 2
+                return where((indices & half).equals(0), search(first, half), search(first + half, half))
+            found = indices
+            for start in range(0, 256, 64):
+                low, high = (registers[(first + start) // indices.lanes + i] for i in range(2))
+                found = where((indices & 0xC0).equals(start), k.intrinsic(permute, found.type, low, found, high), found)
+            return found
+
+        return search(0, len(table))
 
     def with_sign(self, x: Value, sign: Value) -> Value:
         """Bytes of `x`, negated where `sign`'s are negative. Only "pairs" needs it, to multiply signed weights."""
@@ -145,6 +168,7 @@ _TABLE = (
         byte_dot="llvm.x86.avx512.vpdpbusd.512",
         word_dot="llvm.x86.avx512.vpdpwssd.512",
         byte_lookup="llvm.x86.avx512.pshuf.b.512",
+        word_permute="llvm.x86.avx512.vpermi2var.hi.512",
         register_constraint="v",
     ),
 )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from llvmlite import ir
 
 from skerry.backends.cpu.vector.memory import Pointer, Variable
@@ -55,6 +57,16 @@ class Kernel:
             return Value(self, type, type.llvm(numbers[0]))
         elements = {number: type[1].llvm(number) for number in set(numbers)}  # shared, so each is formatted once
         return Value(self, type, type.llvm([elements[number] for number in numbers]))
+
+    def table(self, element: Type, values: Sequence[int]) -> Pointer:
+        """Constants in memory. Equal tables share it."""
+        data = np.array(values, f"<u{element.size}").tobytes()
+        name = f"table.{hashlib.sha256(data).hexdigest()}"
+        if name not in self._module.globals:
+            table = ir.GlobalVariable(self._module, ir.ArrayType(u8.llvm, len(data)), name)
+            table.initializer, table.type = table.value_type(bytearray(data)), ir.PointerType()
+            table.global_constant, table.linkage, table.align = True, "private", 64
+        return Pointer(self, element, self._module.globals[name])
 
     def variable(self, type: Type, value: float = 0) -> Variable:
         return Variable(self.constant(type, value))

@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from skerry.backends.cpu.vector.types import Type, f32, i32, i64, u8
-from skerry.backends.cpu.vector.values import Operand, Value
+from skerry.backends.cpu.vector.values import Operand, Value, concatenate
 
 if TYPE_CHECKING:
     from skerry.backends.cpu.vector.kernel import Kernel
@@ -43,6 +43,10 @@ class Pointer:
     def load(self, lanes: int = 1) -> Value:
         type = self.element[lanes * self.element.lanes]
         return Value(self.k, type, self.k.builder.load(self.llvm, typ=type.llvm, align=1))
+
+    def gather(self, indices: Value) -> Value:
+        """The element at each lane's index. By plain loads, which measure faster than gather instructions."""
+        return concatenate([self[indices[lane]] for lane in range(indices.lanes)])
 
     def store(self, value: Operand) -> None:
         value = value if isinstance(value, Value) else self.k.constant(self.element, value)

@@ -1,73 +1,49 @@
-"""The product's innermost work: one tile of weights times a few tokens, in registers."""
+"""GGUF's integer blocks and grids times int8 activations."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from skerry.backends.cpu.kernels.activations import LARGEST_CODE, Bytes, encoding_for, multiplies_signed
-from skerry.backends.cpu.kernels.tiles import GROUP, ROW_VECTORS, FloatTile, IntegerTile, TileRows
+from skerry.backends.cpu.kernels.activations import Bytes, encoding_for, multiplies_signed, quads_in_a_run
+from skerry.backends.cpu.kernels.multipliers.work import Cell, Slots, TileWork
+from skerry.backends.cpu.kernels.tiles import (
+    GROUP,
+    ROW_VECTORS,
+    GridRows,
+    GridTile,
+    IntegerTile,
+    Patterns,
+    TileRows,
+)
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, fma, i8, i16, i32
-
-Cell = tuple[int, int]  # token, row vector
-
-
-@dataclass(frozen=True)
-class TileWork:
-    packed: Pointer
-    slot: Value | int  # where `unpack` left its scales
-    unpacked: bool  # whether its codes are there too
-    inputs: list[Pointer]  # each token's block
-    prefetch: Callable[[Value | int], None]  # to call once for each group of columns, with its index in the tile
-
-
-class FloatMultiplier:
-    def __init__(self, k: Kernel, tile: FloatTile) -> None:
-        self._k, self._tile = k, tile
-
-    def unpack(self, packed: Pointer, slot: Value | int, codes: bool) -> None:
-        """Floats are read where they lie."""
-
-    def accumulate(self, work: TileWork, totals: dict[Cell, Variable]) -> None:
-        k, lanes, unrolled = self._k, self._k.isa.lanes, 4
-        work.prefetch(0)
-        sums = {cell: k.variable(f32[lanes]) for cell in totals}  # a fresh chain, so that tiles overlap in the core
-        with k.loop(0, GROUP, unrolled) as first:
-            for column in (first + offset for offset in range(unrolled)):
-                weights = [self._tile.read(work.packed, column, r * lanes, lanes) for r in range(ROW_VECTORS)]
-                for t, block in enumerate(work.inputs):
-                    x = block.cast(f32)[column].splat(lanes)
-                    for r, weight in enumerate(weights):
-                        sums[t, r].value = fma(weight, x, sums[t, r].value)
-        for cell, total in totals.items():
-            total.value += sums[cell].value
 
 
 class IntegerMultiplier:
-    def __init__(self, k: Kernel, tile: IntegerTile, slots: int) -> None:
+    def __init__(self, k: Kernel, tile: IntegerTile | GridTile, slots: int) -> None:
         self._k, self._tile, self._format = k, tile, tile.format
         encoding = encoding_for(tile.format, k.isa)
         assert isinstance(encoding, Bytes)
         self._encoding = encoding
-        self._signed = multiplies_signed(tile.format, k.isa)
+        self._signed = multiplies_signed(tile.levels, k.isa)
         self._pairs = k.isa.byte_products == "pairs"
         self._lane = i32[k.isa.lanes]
         # A slot is a run of registers for each row vector: codes, scales, pairs of minima, then d and dmin.
         self._scales = tile.columns // 4
         self._mins = self._scales + (tile.sub_blocks if tile.format.scales else 0)
-        self._halves = self._mins + (tile.sub_blocks // 2 if tile.format.mins else 0)
-        self._slot_registers = (self._halves + len(tile.half_offsets)) * ROW_VECTORS
-        self._scratch = k.scratch(self._lane, slots * self._slot_registers)
+        self._halves = self._mins + tile.min_pairs
+        self._register = Slots(k, slots, self._halves + tile.halves)
+        if isinstance(tile, GridTile):
+            self._patterns = [Patterns(k, tile, k.isa.lanes) for _ in range(ROW_VECTORS)]  # of the latest tile
 
-    def _register(self, slot: Value | int, index: Value | int, r: int) -> Pointer:
-        return self._scratch + slot * self._slot_registers + index * ROW_VECTORS + r
+    def _rows(self, packed: Pointer) -> list[TileRows | GridRows]:
+        tile, lanes = self._tile, self._lane.lanes
+        if isinstance(tile, GridTile):
+            return [GridRows(tile, packed, r * lanes, lanes, self._patterns[r]) for r in range(ROW_VECTORS)]
+        return [TileRows(tile, packed, r * lanes, lanes) for r in range(ROW_VECTORS)]
 
-    def _rows(self, packed: Pointer) -> list[TileRows]:
-        return [TileRows(self._tile, packed, r * self._lane.lanes, self._lane.lanes) for r in range(ROW_VECTORS)]
-
-    def _operand(self, rows: TileRows, group: Value | int, quad: int) -> Value:
+    def _operand(self, rows: TileRows | GridRows, group: Value | int, quad: int) -> Value:
         """Four columns as the bytes that the instruction set multiplies."""
         codes = rows.codes(group, quad)
-        if self._format.codebook:
-            table = tuple(level + self._encoding.zero for level in self._format.codebook)
+        if self._tile.codebook:
+            table = tuple(level + self._encoding.zero for level in self._tile.codebook)
             return self._k.isa.look_up(table, codes).view(i32)
         return (codes.view(i8) ^ 0x80 if self._signed else codes).view(i32)
 
@@ -81,14 +57,17 @@ class IntegerMultiplier:
     def unpack(self, packed: Pointer, slot: Value | int, codes: bool) -> None:
         """Make a tile ready in a slot of scratch memory: its scales, and its codes if asked."""
         for r, rows in enumerate(self._rows(packed)):
+            if isinstance(rows, GridRows):
+                rows.start()
             for sub_block in range(self._mins - self._scales):
                 scale = rows.scale(sub_block)
                 self._register(slot, self._scales + sub_block, r).store(
                     scale << 16 | scale & 0xFFFF if self._pairs else scale
                 )
-            for pair in range(self._halves - self._mins):
+            for pair in range(self._tile.min_pairs):
+                assert isinstance(rows, TileRows)
                 self._register(slot, self._mins + pair, r).store(rows.min_pair(pair))
-            for index in range(len(self._tile.half_offsets)):
+            for index in range(self._tile.halves):
                 self._register(slot, self._halves + index, r).store(rows.half(index).view(i32))
         for group in self._groups() if codes else ():
             for r, rows in enumerate(self._rows(packed)):
@@ -112,12 +91,10 @@ class IntegerMultiplier:
     def _add_group(self, work: TileWork, group: Value | int, sums: dict[Cell, Variable]) -> None:
         slot, inputs, packed = work.slot, work.inputs, None if work.unpacked else self._rows(work.packed)
         isa, sub_block_quads = self._k.isa, self._format.sub_block // 4
-        # An int16 lane takes only so many pairs of products. It may wrap on the way, if the zero point brings it back.
-        largest = max(map(abs, self._format.levels))
-        run = min(sub_block_quads, 32767 // (2 * largest * LARGEST_CODE)) if self._pairs else sub_block_quads
+        run = quads_in_a_run(self._tile.levels, self._format.sub_block, isa)
         for first in range(0, GROUP // 4, run):
             sub_block = group * (GROUP // self._format.sub_block) + first // sub_block_quads
-            starts = [self._start(block, sub_block, first % sub_block_quads == 0) for block in inputs]
+            starts = [self._start(block, group, 4 * first) for block in inputs]
             partial = {(t, r): starts[t] for t, r in sums}
             for quad in range(first, first + run):
                 index = group * (GROUP // 4) + quad
@@ -139,10 +116,11 @@ class IntegerMultiplier:
                 else:
                     total.value += partial[t, r] * scales[r]
 
-    def _start(self, block: Pointer, sub_block: Value | int, opens_sub_block: bool) -> Value:
-        start = self._k.constant(self._lane, 0)
-        if self._encoding.zero and opens_sub_block:
-            start = (block + self._encoding.block).cast(i32)[sub_block].splat(start.lanes)
+    def _start(self, block: Pointer, group: Value | int, column: int) -> Value:
+        start, width = self._k.constant(self._lane, 0), self._encoding.sub_block
+        if self._encoding.zero and column % width == 0:
+            terms = (block + self._encoding.block).cast(i32)
+            start = terms[group * (GROUP // width) + column // width].splat(start.lanes)
         return start.view(i16) if self._pairs else start
 
     def _scale(self, slot: Value | int, sub_block: Value | int, r: int) -> Value:
@@ -151,10 +129,10 @@ class IntegerMultiplier:
         return self._k.constant(self._lane, 0x00010001 if self._pairs else 1)
 
     def _minima_term(self, slot: Value | int, r: int, input_sums: Pointer) -> Value:
-        if not self._format.mins:
+        if not self._tile.min_pairs:
             return input_sums.cast(f32).load()
         term = self._k.constant(self._lane, 0)
-        for pair in range(self._halves - self._mins):
+        for pair in range(self._tile.min_pairs):
             minima = self._register(slot, self._mins + pair, r).load()
             term = self._k.isa.dot_words(term, minima, input_sums.cast(i32)[pair].splat(term.lanes))
         return term.to(f32)

@@ -1,0 +1,29 @@
+"""What the product hands to a multiplier, and where a multiplier keeps what it has unpacked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from skerry.backends.cpu.kernels.tiles import ROW_VECTORS
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, i32
+
+Cell = tuple[int, int]  # token, row vector
+
+
+@dataclass(frozen=True)
+class TileWork:
+    packed: Pointer
+    slot: Value | int  # where `unpack` left its scales
+    unpacked: bool  # whether its codes are there too
+    inputs: list[Pointer]  # each token's block
+    prefetch: Callable[[Value | int], None]  # to call once for each group of columns, with its index in the tile
+
+
+class Slots:
+    """Scratch memory for unpacked tiles. A slot is a run of registers, each there for every row vector."""
+
+    def __init__(self, k: Kernel, slots: int, registers: int) -> None:
+        self._stride = registers * ROW_VECTORS
+        self._scratch = k.scratch(i32[k.isa.lanes], slots * self._stride)
+
+    def __call__(self, slot: Value | int, index: Value | int, r: int) -> Pointer:
+        return self._scratch + slot * self._stride + index * ROW_VECTORS + r
