@@ -1,7 +1,7 @@
 """Writes tests/layouts/fixtures with the quantizers themselves. The tests need none of these tools.
 
     pip install torch==2.13.0 auto-round==0.16.1 llmcompressor==0.15.0
-    python tests/layouts/make_fixtures.py [NAME ...]
+    python -m tests.layouts.make_fixtures [NAME ...]
 
 Beside each checkpoint, expected.json holds a digest of every weight as the tool dequantizes it, and logits.npy holds
 what transformers computes from those weights in float32. ct_w4a16_ordered is made only when it is named, and needs
@@ -22,6 +22,8 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+from tests.tiny import reference_logits
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TOKENS = [(7 * i * i + 3) % 64 for i in range(20)]
@@ -135,12 +137,15 @@ def _decompressed(config, stored, group):
     from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
     def rounded(own, module, inputs):
-        arguments = group.input_activations
+        arguments, (x,) = group.input_activations, inputs
+        batch = x.reshape(1, *x.shape[-2:])  # an expert's input has no batch axis, and tokens are told apart by axis
+        if not x.numel():
+            return x
         if arguments.dynamic:
-            scale, zero = compute_dynamic_scales_and_zp(inputs[0], arguments, module)
+            scale, zero = compute_dynamic_scales_and_zp(batch, arguments, module)
         else:
             scale, zero = own["input_scale"].float(), own.get("input_zero_point")
-        return fake_quantize(inputs[0], scale, zero, arguments)
+        return fake_quantize(batch, scale, zero, arguments).reshape(x.shape)
 
     compressor = BaseCompressor.get_value_from_registry(config["quantization_config"]["format"])
     plain, hooks = dict(stored), {}
@@ -220,6 +225,7 @@ def _recipe(tool, kind, *arguments, **options):
 
 _MIXED = {"q_proj": {"bits": 8}, "k_proj": {"bits": 2}, "up_proj": {"bits": 3}, "down_proj": {"group_size": 64}}
 _MIXED |= {"v_proj": {"bits": 16}}
+_MIXED_EXPERTS = {"experts.1.gate_proj": {"bits": 8}, "experts.1.up_proj": {"bits": 8}, "2.down_proj": {"bits": 2}}
 _INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 _STATIC = {"num_bits": 8, "strategy": "tensor", "dynamic": False}
 RECIPES = {
@@ -230,6 +236,7 @@ RECIPES = {
     "gptq_partial_group": _recipe(auto_round, "dense", "auto_gptq", group_size=128),
     "awq": _recipe(auto_round, "dense", "auto_awq", group_size=32, sym=False),
     "auto_round_mixed": _recipe(auto_round, "dense", "auto_round", True, group_size=32, sym=False, layer_config=_MIXED),
+    "auto_round_mixed_experts": _recipe(auto_round, "moe", "auto_round", group_size=32, layer_config=_MIXED_EXPERTS),
     "auto_round_gptq": _recipe(auto_round, "dense", "auto_round:auto_gptq", bits=3, group_size=-1),
     "auto_round_awq": _recipe(auto_round, "moe", "auto_round:auto_awq", group_size=64, sym=False),
     "auto_round_gptqmodel": _recipe(
@@ -271,6 +278,8 @@ def logits_of(folder, hooks):
         linearize_moe(model)
     for module, hook in hooks.items():
         model.get_submodule(module).register_forward_pre_hook(hook)
+    if hooks:  # rounding to int8 magnifies any difference, so the cache's float16 must be there too
+        return reference_logits(model, TOKENS)
     return model(torch.tensor([TOKENS])).logits[0].numpy()
 
 
