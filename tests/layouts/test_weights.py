@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
+from transformers.integrations.finegrained_fp8 import FP8Embedding
 
 from skerry.checkpoints import open_checkpoint
 from skerry.layouts import plain_tensors
@@ -95,3 +97,13 @@ def test_fp8_scales_may_be_exponents(tmp_path):
     stored = weights(edited(tmp_path / "1", "fp8_fused", {"scale_inv": exponents}, scale_fmt="ue8m0"))
     widened = weights(edited(tmp_path / "2", "fp8_fused", {"scale_inv": lambda scales: exponents(scales).float()}))
     np.testing.assert_equal(stored, widened)
+
+
+def test_the_shards_of_an_fp8_table_share_its_scale(tmp_path):
+    table = FP8Embedding(300, 8)
+    table.weight.data, table.weight_scale.data = torch.randn(300, 8).to(torch.float8_e4m3fn), torch.tensor([0.37])
+    shards = {f"table.shard_{number}.weight": rows.clone() for number, rows in enumerate(table.weight.data.split(200))}
+    save_file(
+        shards | {"table.weight_scale": table.weight_scale.data}, edited(tmp_path, "fp8_block") / "model.safetensors"
+    )
+    np.testing.assert_array_equal(np.concatenate(list(map(weights(tmp_path).get, shards))), table(torch.arange(300)))

@@ -27,7 +27,7 @@ def read_layout(options: Options) -> Layout:
             if not scheme.is_float:
                 _convert_integers(modules, name, scheme)
             elif scheme.bits == 8:
-                fp8.convert(modules, f"{name}.weight", f"{name}.weight_scale", scheme.block)
+                fp8.convert(modules, f"{name}.weight", modules.take(f"{name}.weight_scale", FLOATS), scheme.block)
             else:
                 _convert_mxfp4(modules, name)
         modules.drop(*fp8.UNUSED_SCALES)

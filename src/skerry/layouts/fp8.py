@@ -1,5 +1,6 @@
 """FP8 in E4M3, with a scale for each block, row or tensor. The scale multiplies, even where it is named `_inv`."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -12,29 +13,43 @@ from skerry.layouts.options import WHOLE_ROW, Options
 
 UNUSED_SCALES = (".input_scale", "activation_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale")
 _EXPONENTS = ("F8_E8M0", "U8")
+SCALE_TYPES = (*FLOATS, *_EXPONENTS)
+_WHOLE_TENSOR = (WHOLE_ROW, WHOLE_ROW)
 
 
 def read_layout(options: Options) -> Layout:
     options.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     options.choice("activation_scheme", ("dynamic", "static"), "dynamic")
-    block = options.block_size("weight_block_size") if "weight_block_size" in options else (WHOLE_ROW, WHOLE_ROW)
+    block = options.block_size("weight_block_size") if "weight_block_size" in options else _WHOLE_TENSOR
 
     def convert_all(modules: Modules) -> None:
         for suffix in ("_scale_inv", "_scale"):
             for name in modules.with_suffix(suffix):
-                if name in modules.tensors:
-                    convert(modules, name, name + suffix, block)
+                if names := _scaled_by(modules, name):
+                    scales = modules.take(name + suffix, SCALE_TYPES)
+                    by_tensor = suffix == "_scale" and scales.shape == (1,)  # as embeddings are, beside any blocks
+                    for each in names:
+                        convert(modules, each, scales, _WHOLE_TENSOR if by_tensor else block)
         modules.drop(*UNUSED_SCALES)
 
     return convert_all
 
 
-def convert(modules: Modules, name: str, scales_name: str, block: tuple[int, int]) -> None:
+def _scaled_by(modules: Modules, name: str) -> list[str]:
+    """That tensor, or else the shards that a huge embedding table is saved in, which share its scale."""
+    if name in modules.tensors:
+        return [name]
+    shards = (f"{name.removesuffix('.weight')}.shard_{number}.weight" for number in itertools.count())
+    return list(itertools.takewhile(modules.tensors.__contains__, shards))
+
+
+def convert(modules: Modules, name: str, scales: StoredTensor, block: tuple[int, int]) -> None:
     """`name` is a matrix, or the stacked matrices of experts, and stays the weight's name."""
     codes = modules.take(name, ("F8_E4M3",))
     if len(codes.shape) < 2:
         modules.misshapen(codes, "a matrix")
-    scales = modules.take(scales_name, (*FLOATS, *_EXPONENTS), *grid_shapes(codes.shape, block))
+    if scales.shape not in (shapes := grid_shapes(codes.shape, block)):
+        modules.misshapen(scales, str(list(shapes[0])))
     columns, (scale, read_scales) = codes.shape[-1], row_scales(scales, codes.shape, block)
     format = GroupedFormat("e4m3", columns, min(block[1], columns), scale)
 
