@@ -33,11 +33,14 @@ for index, folder in enumerate(folders):
 """
 
 
+def convert(llama_cpp, folders, out):
+    subprocess.run([sys.executable, "-B", "-c", CONVERT, llama_cpp / "src", out, *folders], check=True)
+
+
 @pytest.fixture(scope="module")
 def converted(llama_cpp, tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("converted")
-    folders = [tiny(variant).folder for variant in CONVERTIBLE]
-    subprocess.run([sys.executable, "-B", "-c", CONVERT, llama_cpp / "src", out, *folders], check=True)
+    convert(llama_cpp, [tiny(variant).folder for variant in CONVERTIBLE], out)
     return {variant: out / f"{index}.gguf" for index, variant in enumerate(CONVERTIBLE)}
 
 

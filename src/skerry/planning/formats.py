@@ -42,5 +42,5 @@ def _proportions(model: Model) -> Proportions:
 
 
 def _fitting(wanted: Format, columns: int) -> Format:
-    choices = (wanted, FORMATS[_NARROWER.get(wanted.name, wanted.name)], F16)
+    choices = (wanted, FORMATS[_NARROWER[wanted.name]] if wanted.name in _NARROWER else wanted, F16)
     return next(format for format in choices if columns % format.block == 0)
