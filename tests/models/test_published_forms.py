@@ -9,8 +9,9 @@ from skerry.checkpoints import open_checkpoint, read_json
 from skerry.errors import SkerryError
 from skerry.quantization import quantize_model
 from tests.models.editing import ABSENT, edited, exported_tensors, write_plain_gguf
-from tests.models.running import assert_same_logits, load, torch_logits
+from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.llama import YARN
+from tests.tiny import load_reference, reference_logits
 
 
 def assert_is_variant(path, variant):
@@ -44,6 +45,17 @@ def test_a_multimodal_wrapper(tiny, tmp_path, old, new):
     text = read_json(tiny("qwen3").folder / "config.json")
     outer = dict.fromkeys(text.keys() - {"model_type"}, ABSENT)
     assert_is_variant(edited(tiny("qwen3").folder, tmp_path, wrap, text_config=text, **outer), tiny("qwen3"))
+
+
+def test_experts_of_one_layer_in_different_formats(tiny, tmp_path, make_executor):
+    def mix(tensors):
+        tensors |= {name: values.half() for name, values in tensors.items() if ".experts.2." in name}
+
+    model = load(edited(tiny("mixtral").folder, tmp_path, mix))
+    assert {part.format.name for part in model.decoder.blocks[0].feedforward.experts.up.weight.parts} == {"F16", "F32"}
+    expected = reference_logits(load_reference(tmp_path), TOKENS)
+    for loaded in (model, load(quantize_model(model, tmp_path / "model.gguf", "F32", progress=False).path)):
+        assert_same_logits(make_executor(loaded.decoder).run([PROMPT]), expected)
 
 
 def test_only_declared_prediction_layers_are_skipped(tiny, tmp_path):

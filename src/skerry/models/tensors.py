@@ -84,11 +84,7 @@ class Tensors:
             return tuple(_run(fused, (2 * expert + spelling.index) * rows, shape[1:]) for expert in range(experts))
         if "{expert}" not in spelling:
             return (self.take(spelling, shape),)
-        parts = tuple(self.take(spelling.format(expert=expert), shape[1:]) for expert in range(shape[0]))
-        for part in parts:
-            if part.format != parts[0].format:
-                self._refuse(f"{part.name} is {part.format.name}, but {parts[0].name} is {parts[0].format.name}")
-        return parts
+        return tuple(self.take(spelling.format(expert=expert), shape[1:]) for expert in range(shape[0]))
 
     def take(self, tensor: str, shape: tuple[int, ...]) -> Part:
         """Files differ in whether they keep axes of size 1 before the last."""
