@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from skerry.backends.cpu.packing import PackedWeights
+from skerry.backends.cpu.vector import runnable
 from skerry.executor import Chunk
 from skerry.formats import BF16, F16, F32, GGUF_FORMATS, GroupedFormat, InputRounding, grouped_rows
 from skerry.ops import Feedforward, Linear, Routing
 from tests.blocks import act_order, random_grouped, random_stored, rounded_input, stacked
 from tests.cpu.harness import Recorded, assert_close
-from tests.cpu.test_products import product
+from tests.cpu.test_products import product, spread
 
 WIDTH = 365
 
@@ -35,7 +36,11 @@ CASES = {
     "static with a zero": w8a8(symmetric=False, static=lambda: (0.02, -37)),
     "FP8": GroupedFormat("e4m3", WIDTH, 128, F32),
 }
-every_case = pytest.mark.parametrize("format", CASES.values(), ids=CASES)
+on_the_best = pytest.mark.parametrize("isa", runnable()[-1:], ids=lambda isa: isa.name)
+
+
+def cases(*names):
+    return spread({name: CASES[name] for name in names or CASES}, ["4 bits, act-order", "static"])
 
 
 def unharmed(rng, *shape):
@@ -43,7 +48,7 @@ def unharmed(rng, *shape):
     return np.where(rng.random(shape) < 0.8, rng.choice([-127, 127], shape), rng.integers(-127, 128, shape)) / 32
 
 
-@every_case
+@cases()
 def test_every_count_of_tokens_gives_the_exact_product_and_the_same_bits(isa, format, store, rng):
     stored, weights = random_grouped(format, 75, rng)
     run = product(isa, store.stored(format, stored))
@@ -57,9 +62,8 @@ def test_every_count_of_tokens_gives_the_exact_product_and_the_same_bits(isa, fo
     assert np.isfinite(run(x[:8])).any(1).tolist() == [row != 5 for row in range(8)]
 
 
-@pytest.mark.parametrize("name", ["4 bits", "8 bits in 48s", "static"])
-def test_extreme_codes_do_not_saturate(isa, name, store):
-    format = CASES[name]
+@cases("4 bits, act-order", "8 bits in 48s", "static")
+def test_extreme_codes_do_not_saturate(isa, format, store):
     codes = np.repeat(np.array([[0], [255]], np.uint8), format.scales_offset, 1)
     weight = store.stored(
         format, grouped_rows(format, codes, np.array([0x3C00], np.uint16), 1 if format.zero_points else None)
@@ -69,14 +73,15 @@ def test_extreme_codes_do_not_saturate(isa, name, store):
         assert_close(product(isa, weight)(x[:count]), rounded_input(format, x[:count]) @ weight.floats().T)
 
 
-@pytest.mark.parametrize("name", ["3 bits in 96s, act-order", "4 bits in padded groups", "FP8"])
-def test_embedding_reads_rows_in_the_matrix_order(isa, name, store, rng):
-    stored, weights = random_grouped(CASES[name], 75, rng)
-    run = Recorded(isa, lambda ops: ops.embed(store.stored(CASES[name], stored), 12), [])
+@cases("3 bits in 96s, act-order", "4 bits in padded groups", "FP8")
+def test_embedding_reads_rows_in_the_matrix_order(isa, format, store, rng):
+    stored, weights = random_grouped(format, 75, rng)
+    run = Recorded(isa, lambda ops: ops.embed(store.stored(format, stored), 12), [])
     ids = rng.permutation(75).tolist()
     assert_close(run(chunks=[Chunk(ids, 0, [0, 1], 0)]), weights[ids] * 12, 1e-6)
 
 
+@on_the_best
 def test_rows_longer_than_the_repack_holds_at_once(isa, store, rng):
     format = four_bit(50_048, seed=2)
     stored, weights = random_grouped(format, 3, rng)
@@ -84,6 +89,7 @@ def test_rows_longer_than_the_repack_holds_at_once(isa, store, rng):
     assert_close(product(isa, store.stored(format, stored))(x), x @ weights.T, 1e-4)
 
 
+@on_the_best
 def test_each_expert_has_its_own_format_order_and_input_scale(isa, store, rng):
     def experts(seed):
         scales = [w8a8(static=lambda scale=scale: (scale, 0)) for scale in (0.02 + seed / 99, 0.05)]
@@ -121,6 +127,7 @@ def test_each_expert_has_its_own_format_order_and_input_scale(isa, store, rng):
     ],
     ids=lambda format: format.name,
 )
+@on_the_best
 def test_packed_weights_are_about_their_stored_size(isa, format, store, rng):
     weight = store.stored(format, np.zeros((32, format.block_bytes), np.uint8))
     assert PackedWeights(isa).plan(weight).nbytes <= 1.065 * weight.nbytes

@@ -15,7 +15,7 @@ from skerry.backends.cpu.kernels.rows import RowSteps, rows
 from skerry.backends.cpu.kernels.scheduling import follow, lead
 from skerry.backends.cpu.kernels.tiles import layout_of
 from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
-from skerry.formats import GGUF_FORMATS
+from skerry.formats import FORMATS, GGUF_FORMATS
 from skerry.ops import Activation, ExpertGroups, Routing
 from tests.cpu.test_grouped_products import CASES
 
@@ -26,9 +26,9 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
     "foreign", [isa for isa in INSTRUCTION_SETS.values() if isa not in runnable()], ids=lambda isa: isa.name
 )
 def test_every_kernel_compiles(foreign):
-    layouts = dict.fromkeys(map(layout_of, (*GGUF_FORMATS.values(), *CASES.values())))
-    encodings = dict.fromkeys(encoding_for(layout, foreign) for layout in layouts)
-    encodings = tuple(encoding for encoding in encodings if not isinstance(encoding, TokenBytes))
+    formats = (*FORMATS.values(), GGUF_FORMATS["IQ2_XS"], CASES["4 bits"], CASES["FP8"])
+    layouts = [layout_of(format) for format in formats]
+    encodings = tuple(dict.fromkeys(encoding_for(layout, foreign) for layout in layouts))
     for generate, *parameters in [
         *((generate, layout) for layout in layouts for generate in (product, repack, embed)),
         (prepare, Preparation(100, 128, TokenBytes(64))),

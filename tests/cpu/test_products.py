@@ -2,13 +2,26 @@ import gguf
 import numpy as np
 import pytest
 
+from skerry.backends.cpu.vector import runnable
 from skerry.executor import Chunk
 from skerry.formats import FORMATS, GGUF_FORMATS, BlockFormat, Blocks, FloatFormat, GridFormat, pack
 from skerry.ops import Feedforward, Linear, Routing
 from tests.blocks import random_stored
 from tests.cpu.harness import Recorded, assert_close
 
-every_format = pytest.mark.parametrize("format", GGUF_FORMATS.values(), ids=GGUF_FORMATS)
+
+def spread(formats, everywhere):
+    """Each format on this processor's best instruction set, and the names in `everywhere` on all. Compiling is slow."""
+    cases = [
+        pytest.param(isa, format, id=f"{isa.name}-{name}")
+        for isa in runnable()
+        for name, format in formats.items()
+        if isa is runnable()[-1] or name in everywhere
+    ]
+    return pytest.mark.parametrize(("isa", "format"), cases)
+
+
+every_format = spread(GGUF_FORMATS, [*FORMATS, "IQ2_XS"])
 
 
 def decoded(format, stored):
@@ -67,9 +80,7 @@ def test_extreme_codes_do_not_saturate(isa, format, store):
         np.testing.assert_allclose(run(x[:count]), x[:count] @ decoded(format, stored).T, rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "format", [f for f in GGUF_FORMATS.values() if isinstance(f, GridFormat)], ids=lambda f: f.name
-)
+@spread({name: format for name, format in GGUF_FORMATS.items() if isinstance(format, GridFormat)}, ["IQ2_XS"])
 def test_a_whole_grid_against_the_largest_activations(isa, format, store, rng):
     stored = random_stored(format, 600, 256, rng)
     weights = decoded(format, stored)

@@ -85,10 +85,19 @@ def reorders(format: GroupedFormat, strip: Strip) -> bool:
 
 def column_order(format: GroupedFormat, strip: Strip) -> np.ndarray:
     """For each place in a panel's tiles, the matrix's column, or -1 for padding. int32."""
-    order = np.full(tile_count(strip, format.columns, format.group) * strip.columns, -1, np.int32)
-    columns, group = np.arange(format.columns), min(format.group, format.columns)
-    places = columns // group * round_up(group, strip.columns) + columns % group
-    order[places] = np.argsort(format.column_groups(), kind="stable") if format.column_groups else columns
+    order = _plain_order(strip, format.columns, min(format.group, format.columns))
+    if format.column_groups is None:
+        return order
+    groups = format.column_groups().astype(np.min_scalar_type(format.groups))  # narrow integers sort in linear time
+    permuted: np.ndarray = np.append(np.argsort(groups, kind="stable"), -1).astype(np.int32)[order]
+    return permuted
+
+
+@functools.cache
+def _plain_order(strip: Strip, columns: int, group: int) -> np.ndarray:
+    order, column = np.full(tile_count(strip, columns, group) * strip.columns, -1, np.int32), np.arange(columns)
+    order[column // group * round_up(group, strip.columns) + column % group] = column
+    order.flags.writeable = False
     return order
 
 
