@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
+import skerry
 from skerry.checkpoints import open_checkpoint
 from skerry.checkpoints.gguf_names import choose_model, gguf_models
 from skerry.errors import SkerryError
@@ -224,6 +225,13 @@ def test_a_caller_refuses_gguf_metadata_before_the_download(hub):
     hub.files = {"m-Q8_0.gguf": raw_gguf([key(b"general.architecture", 8, string(b"rwkv7"))])}
     with pytest.raises(SkerryError, match=r"^org/model/m-Q8_0.gguf: no rwkv7$"):
         open_checkpoint(f"{REPOSITORY}:Q8_0", check_metadata=refuse)
+    assert not hub.downloads
+
+
+def test_loading_refuses_an_unknown_architecture_before_the_download(hub):
+    hub.files = {"m-Q8_0.gguf": raw_gguf(tensors=[tensor()])}
+    with pytest.raises(SkerryError, match=r"general\.architecture is not set"):
+        skerry.load(f"{REPOSITORY}:Q8_0")
     assert not hub.downloads
 
 

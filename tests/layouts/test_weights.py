@@ -59,7 +59,7 @@ def test_gptq_v2_holds_true_zero_points(tmp_path):
     assert_as_the_tool_reads("auto_round_gptqmodel", edited(tmp_path, "auto_round_gptqmodel", **settings))
 
 
-@pytest.mark.parametrize("by_word", [False, True])
+@pytest.mark.parametrize("by_word", [None, "gptqmodel:2.2.0", "gptqmodel:7.7.0"])
 def test_gptq_v1_zero_point_of_0_wraps_round(tmp_path, by_word):
     def true_zeros(words):
         return torch.randint(-(2**31), 2**31, words.shape, generator=torch.Generator().manual_seed(0)).int()
@@ -68,7 +68,7 @@ def test_gptq_v1_zero_point_of_0_wraps_round(tmp_path, by_word):
         words = true_zeros(words)
         return words - 0x11111111 if by_word else sum(((words >> at) - 1 & 15) << at for at in range(0, 32, 4))
 
-    meta = {"quantizer": ["gptqmodel:2.2.0"]} if by_word else None
+    meta = {"quantizer": [by_word]} if by_word else None
     v1 = weights(edited(tmp_path / "1", "gptq_ordered", {"qzeros": less_one}, sym=False, meta=meta))
     v2 = weights(edited(tmp_path / "2", "gptq_ordered", {"qzeros": true_zeros}, sym=False, checkpoint_format="gptq_v2"))
     np.testing.assert_equal(v1, v2)

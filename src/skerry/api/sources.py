@@ -4,7 +4,7 @@ import os
 
 from skerry.checkpoints import open_checkpoint
 from skerry.errors import SkerryError
-from skerry.models import Model, build_model, check_config
+from skerry.models import Model, build_model, check_config, check_metadata
 from skerry.rules import scheme_named
 
 Source = str | os.PathLike[str]
@@ -15,7 +15,7 @@ def open_model(source: Source, scheme: str | None = None) -> Model:
     check_path("model", source)
     if scheme is not None:
         scheme_named(str(scheme))
-    return build_model(open_checkpoint(source, check_config))
+    return build_model(open_checkpoint(source, check_config, check_metadata))
 
 
 def check_path(name: str, path: object) -> None:

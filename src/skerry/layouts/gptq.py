@@ -19,9 +19,10 @@ ELEMENTS: Mapping[int, Literal["int2", "int3", "int4", "int8"]] = MappingProxyTy
 )
 _UNQUANTIZED_BITS = (16, 32)
 
-# Version 1 stores one less than each zero point, and 0 wraps round. GPTQModel used to subtract from whole words, so
-# in its older files a 0 has also borrowed from its neighbour, and at 3 bits what it subtracted was not one.
-_OLDER_GPTQMODEL = re.compile(r"gptqmodel:[0-6]\.")
+# Version 1 stores one less than each zero point, and 0 wraps round. GPTQModel subtracts from whole words, so in its
+# files a 0 has also borrowed from its neighbour. At 3 bits it works field by field from its version 7, and before
+# that what it subtracted was not one.
+_GPTQMODEL = re.compile(r"gptqmodel:(\d{1,4})\.")
 Zeros = Literal["true", "less one", "less one by word"]
 
 
@@ -54,12 +55,13 @@ def read_layout(options: Options) -> Layout:
     options.choice("pack_dtype", ("int32",), "int32")
     versions = ("gptq", "gptq_v2")
     zeros: Zeros = "less one"
+    gptqmodel = _GPTQMODEL.search(str(options.table("meta").get("quantizer")))
     if options.choice("checkpoint_format" if "checkpoint_format" in options else "format", versions, "gptq") != "gptq":
         zeros = "true"
-    elif _OLDER_GPTQMODEL.search(str(options.table("meta").get("quantizer"))):
+    elif gptqmodel:
         zeros = "less one by word"
     schemes = Schemes.read(options, options.tables("dynamic"))
-    if zeros == "less one by word" and 3 in schemes.bits and not schemes.symmetric:
+    if zeros != "true" and gptqmodel and int(gptqmodel[1]) < 7 and 3 in schemes.bits and not schemes.symmetric:
         options.unsupported("asymmetric 3-bit GPTQ v1 from a GPTQModel before 7", "its gptq_v2 format")
     return layout(schemes, zeros)
 
