@@ -67,7 +67,7 @@ class InstructionSet:
         return choices[0]
 
     def permute_words(self, table: list[int], indices: Value) -> Value:
-        """Look a register of uint16 up in a table of 256, 512 or 1024, if there is a `word_permute`.
+        """Look a register of uint16 up in a table of 256 or 512, if there is a `word_permute`.
 
         A permute reaches 64 entries. Four in a row each replace the indices that are theirs, and the higher bits
         choose among those results.

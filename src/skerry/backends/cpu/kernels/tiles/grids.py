@@ -113,13 +113,13 @@ class GridTile:
 class Patterns:
     """Scratch memory in which some rows' indices become their patterns, by the fastest way that was measured.
 
-    Permutes win while the grid is small. Otherwise plain loads do, ahead of gather instructions. They run a group
+    Permutes win while registers hold the grid. Otherwise plain loads do, ahead of gather instructions. They run a group
     before their results are wanted, so that they overlap with the vector work.
     """
 
     def __init__(self, k: Kernel, tile: GridTile, lanes: int) -> None:
         self._k, self._tile, self._lanes = k, tile, lanes
-        self._permutes = bool(k.isa.word_permute) and lanes == k.isa.lanes and tile.format.indices.bits <= 10
+        self._permutes = bool(k.isa.word_permute) and lanes == k.isa.lanes and tile.format.indices.bits <= 9
         self._indices, self._patterns = (k.scratch(u32[lanes], tile.pairs) for _ in range(2))
 
     def start(self, indices: Callable[[Value], list[Value]]) -> None:
