@@ -1,7 +1,9 @@
 """Tiny random models made by transformers, which is also the oracle for them."""
 
+import contextlib
 import copy
 import sys
+from unittest import mock
 
 import torch
 import transformers
@@ -69,14 +71,21 @@ def reference_logits(model, tokens):
 
     Without the rounding, a router that is near a tie now and then picks another expert, and no tight tolerance holds.
     """
-    usual = model.config._attn_implementation
-    transformers.AttentionInterface.register("float16_cache", _attend_to_rounded)
-    transformers.AttentionMaskInterface.register("float16_cache", transformers.masking_utils.eager_mask)
-    model.set_attn_implementation("float16_cache")
-    with torch.no_grad():
-        logits = model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
-    model.set_attn_implementation(usual)
-    return logits
+    latent = [module for module in model.modules() if hasattr(module, "expand_kv")]
+    with contextlib.ExitStack() as patches, torch.no_grad():
+        for module in latent:
+            patches.enter_context(mock.patch.object(module, "expand_kv", _expanding_rounded(module.expand_kv)))
+        if not latent:
+            transformers.AttentionInterface.register("float16_cache", _attend_to_rounded)
+            transformers.AttentionMaskInterface.register("float16_cache", transformers.masking_utils.eager_mask)
+            patches.callback(model.set_attn_implementation, model.config._attn_implementation)
+            model.set_attn_implementation("float16_cache")
+        return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
+
+
+def _expanding_rounded(expand):
+    """Latent attention caches the latent, and not the keys and values that it becomes."""
+    return lambda latents, shared: expand(latents.half().float(), shared.half().float())
 
 
 def _attend_to_rounded(module, queries, keys, values, *arguments, **options):

@@ -1,90 +1,12 @@
-"""DeepSeek-V2 and V3. They take the tests that all architectures share, against an oracle that rounds the latent."""
-
-import functools
-import subprocess
-import sys
+"""What is particular to DeepSeek-V2 and V3. Their variants also take the tests that all architectures share."""
 
 import gguf
 import pytest
 from safetensors.numpy import load_file
 
 from skerry.errors import SkerryError
-from tests.latent_reference import latent_reference_logits
-from tests.models import test_forward, test_gguf
-from tests.models.conftest import Tiny
 from tests.models.editing import edited, exported_tensors, write_plain_gguf
-from tests.models.running import TOKENS, assert_same_logits, load, torch_logits
-from tests.tiny import save_tiny
-
-SHAPES = {
-    "num_key_value_heads": 4,
-    "rms_norm_eps": 1e-6,  # llama.cpp gives it to the latents' norms too
-    "kv_lora_rank": 72,
-    "q_lora_rank": 56,
-    "qk_nope_head_dim": 20,
-    "qk_rope_head_dim": 12,
-    "v_head_dim": 24,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 12,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 80,
-    "n_shared_experts": 2,
-    "routed_scaling_factor": 1.5,
-}
-GROUPS = {"n_group": 4, "topk_group": 2}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-
-VARIANTS = {
-    "deepseek-v2-lite": (
-        "deepseek_v2",
-        SHAPES | {"q_lora_rank": None, "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
-    ),
-    "deepseek-v2-groups": ("deepseek_v2", SHAPES | GROUPS | {"topk_method": "group_limited_greedy"}),
-    "deepseek-v3": ("deepseek_v3", SHAPES | GROUPS | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
-    "deepseek-v3-halves": (
-        "deepseek_v3",
-        SHAPES | GROUPS | {"rope_interleave": False, "rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
-    ),
-}
-
-CONVERTIBLE = [name for name in VARIANTS if name != "deepseek-v3-halves"]
-IN_LLAMA_CPP = [name for name in VARIANTS if name != "deepseek-v2-groups"]  # it ranks every group as V3 does
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    @functools.cache
-    def saved(variant):
-        (architecture, config), folder = VARIANTS[variant], tmp_path_factory.mktemp(variant)
-        reference = save_tiny(folder, architecture, **config)
-        return Tiny(folder, reference, latent_reference_logits(reference, TOKENS))
-
-    return saved
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_matches_transformers_in_any_step(tiny, make_executor, monkeypatch, variant):
-    monkeypatch.setattr(test_forward, "reference_logits", latent_reference_logits)
-    test_forward.test_whole_prompt(tiny, make_executor, variant)
-    test_forward.test_chunks_then_token_by_token_across_a_page(tiny, make_executor, variant)
-    test_forward.test_inside_a_ragged_batch(tiny, make_executor, variant)
-
-
-def test_runs_what_llama_cpp_converted(tiny, llama_cpp, tmp_path):
-    folders = [tiny(variant).folder for variant in CONVERTIBLE]
-    subprocess.run([sys.executable, "-B", "-c", test_gguf.CONVERT, llama_cpp / "src", tmp_path, *folders], check=True)
-    for index, variant in enumerate(CONVERTIBLE):
-        assert_same_logits(torch_logits(load(tmp_path / f"{index}.gguf")), tiny(variant).logits)
-
-
-@pytest.mark.parametrize("variant", IN_LLAMA_CPP)
-def test_llama_cpp_runs_what_skerry_wrote(tiny, llama_cpp, tmp_path, variant):
-    test_gguf.test_llama_cpp_runs_what_skerry_wrote(tiny, llama_cpp, tmp_path, variant)
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_export_keeps_the_model_and_its_names(tiny, tmp_path, variant):
-    test_gguf.test_export_keeps_the_model_and_its_names(tiny, tmp_path, variant)
+from tests.models.running import assert_same_logits, load, torch_logits
 
 
 def test_runs_an_older_gguf_with_one_expansion(tiny, tmp_path):

@@ -43,15 +43,18 @@ def recurrent_layers(builder: Builder) -> tuple[bool, ...]:
     """For each layer, whether it has delta attention in place of full attention."""
     settings, layers = builder.settings, builder.layers
     interval = settings.get(ATTENTION_INTERVAL, 4)
-    if kinds := settings.each_layer(hp.LAYER_TYPES, layers):
-        if unknown := set(kinds) - {"full_attention", "linear_attention"}:
-            settings.unsupported(f"the layer type {min(unknown)}", "full_attention, linear_attention")
-        pattern = tuple(kind == "linear_attention" for kind in kinds)
-    else:
-        regular = tuple((layer + 1) % interval > 0 for layer in range(layers))
-        pattern = settings.each_layer(RECURRENT_LAYERS, layers) or regular
+    regular = tuple((layer + 1) % interval > 0 for layer in range(layers))
+    pattern = stated_recurrent_layers(builder) or settings.each_layer(RECURRENT_LAYERS, layers) or regular
     settings.record(RECURRENT_LAYERS, pattern)
     return pattern
+
+
+def stated_recurrent_layers(builder: Builder) -> tuple[bool, ...]:
+    """By layer_types alone, and empty without it."""
+    kinds = builder.settings.each_layer(hp.LAYER_TYPES, builder.layers) or ()
+    if unknown := set(kinds) - {"full_attention", "linear_attention"}:
+        builder.settings.unsupported(f"the layer type {min(unknown)}", "full_attention, linear_attention")
+    return tuple(kind == "linear_attention" for kind in kinds)
 
 
 def convolution(builder: Builder, name: Name, layer: int, channels: int, taps: int, dilation: int = 1) -> Convolution:

@@ -3,7 +3,7 @@
 from skerry.models.settings import COUNT, FLAG, POSITIVE, SIZE, TEXT, Setting, count, list_of
 
 VOCABULARY = Setting("vocab_size", "vocab_size", SIZE)
-CONTEXT = Setting("max_position_embeddings", "context_length", SIZE)
+CONTEXT = Setting("max_position_embeddings", "context_length", SIZE, also=("model_max_length",))
 LAYERS = Setting("num_hidden_layers", "block_count", count(4096))
 PREDICTION_LAYERS = Setting("num_nextn_predict_layers", "nextn_predict_layers", count(64, 0), also=("num_mtp_layers",))
 WIDTH = Setting("hidden_size", "embedding_length", SIZE)

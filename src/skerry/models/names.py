@@ -51,7 +51,6 @@ SINKS = Name("self_attn.sinks", "attn_sinks.weight", "attention")
 
 FEEDFORWARD_NORM = Name("post_attention_layernorm", "ffn_norm", "norm")
 POST_ATTENTION_NORM = Name("post_attention_layernorm", "post_attention_norm", "norm")  # the same, in other GGUFs
-MLP = FeedforwardNames(*(Name(f"mlp.{part}_proj", f"ffn_{part}", "mlp") for part in ("gate", "up", "down")))
 
 
 def expert_names(
@@ -72,14 +71,19 @@ def expert_names(
     )
 
 
-def shared_expert_names(module: str, *aliases: str) -> FeedforwardNames:
+def mlp_names(module: str, *aliases: str, gguf_ending: str = "", role: Role = "mlp") -> FeedforwardNames:
     def name(part: str) -> Name:
         others = tuple(f"{alias}.{part}_proj" for alias in aliases)
-        return Name(f"{module}.{part}_proj", f"ffn_{part}_shexp", "shared_expert", aliases=others)
+        return Name(f"{module}.{part}_proj", f"ffn_{part}{gguf_ending}", role, aliases=others)
 
     return FeedforwardNames(name("gate"), name("up"), name("down"))
 
 
+def shared_expert_names(module: str, *aliases: str) -> FeedforwardNames:
+    return mlp_names(module, *aliases, gguf_ending="_shexp", role="shared_expert")
+
+
+MLP = mlp_names("mlp")
 ROUTER = Name("mlp.gate", "ffn_gate_inp", "router")
 ROUTER_BIAS = Name("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", "router")
 EXPERTS = expert_names("mlp")
