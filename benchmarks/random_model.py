@@ -15,10 +15,11 @@ import gguf
 import numpy as np
 
 from skerry.checkpoints.gguf_writer import PlannedTensor, write_gguf
-from skerry.formats import F32, Format
+from skerry.formats import F32, MXFP4, Format
 from skerry.models.model import Model, _read_config
 from skerry.planning import plan_formats
 from skerry.quantization.encoder import Encoder
+from skerry.rules import Match, Rule
 from skerry.weights import Weight
 
 # From each model's config.json. A key that is left out has transformers' default.
@@ -70,7 +71,10 @@ def random_rows(weight: Weight, format: Format, rng: np.random.Generator) -> Ite
         values = -np.abs(values)
     elif weight.role != "embedding":
         values *= 0.3 / math.sqrt(columns)
-    stored = Encoder(F32, format)(values.view(np.uint8))
+    if format is MXFP4:  # which Skerry does not encode
+        stored = gguf.quantize(values, gguf.GGMLQuantizationType.MXFP4)
+    else:
+        stored = Encoder(F32, format)(values.view(np.uint8))
     for first in range(0, rows, len(stored)):
         yield stored[rng.permutation(len(stored))[: rows - first]]
 
@@ -86,6 +90,8 @@ def main() -> None:
         Model(None, *_read_config(config_of(arguments.shape, arguments.layers), arguments.shape)),
         np.random.default_rng(0),
     )
+    if model.architecture == "gpt_oss":  # its experts are published in MXFP4, and stay so in every scheme
+        model.quantization_rules = lambda _: [Rule(Match(gguf_name="*_exps.weight"), MXFP4)]
     tensors = [
         PlannedTensor(weight.gguf_name, format, weight.shape, functools.partial(random_rows, weight, format, rng))
         for weight, format in plan_formats(model, arguments.scheme).items()

@@ -17,7 +17,6 @@ MAX_TOKENS = 192
 _SPAN = 256  # columns unpacked at a time
 _PREFETCH_BYTES = 8192  # what one core must have in flight to read at full speed
 _CACHE_LINE = 64
-_LOCALITY = 3
 
 
 def product(k: Kernel, layout: Layout) -> None:
@@ -33,7 +32,7 @@ def product(k: Kernel, layout: Layout) -> None:
         beyond = offset + _PREFETCH_BYTES - tiles * tile.size
         start = Pointer.at(where(beyond < 0, (panel + tiles * tile.size).address, next_panel.address) + beyond, u8)
         for line in range(0, size, _CACHE_LINE):
-            (start + line).prefetch(_LOCALITY)
+            (start + line).prefetch()  # a non-temporal hint measured 20% slower on a Xeon
 
     def multiply(
         first: Value | int,
