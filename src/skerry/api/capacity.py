@@ -45,7 +45,7 @@ def check_context(decoder: Decoder, context: int | None) -> None:
 
 def plan_limits(decoder: Decoder, context: int | None, memory: int | None) -> Limits:
     """With no `context`, the model's own, or as much of it as fits."""
-    weight_bytes = sum(weight.nbytes for weight in decoder.weights)
+    weight_bytes = sum(weight.nbytes for weight in decoder.weights if not weight.stays_in_file)
     room = tokens_that_fit(decoder, weight_bytes, memory)
     if memory is not None and not room:
         working = WORKING_BYTES + state_bytes_per_sequence(decoder)

@@ -12,6 +12,7 @@ from skerry.engine.arguments import check_choice, whole_number
 from skerry.formats import Format, row_bytes
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
+from skerry.ops import NgramTable
 from skerry.planning import plan_formats
 from skerry.rules import scheme_named
 from skerry.weights import Weight
@@ -39,6 +40,7 @@ class Inspection:
     parameters: int
     active_parameters: int  # that a token is multiplied with
     weight_bytes: int
+    unloaded_bytes: int  # of those, the n-gram tables, which stay in their files
     bits_per_weight: float
     bytes_read_per_token: int
     cache_bytes_per_token: int
@@ -73,10 +75,11 @@ def inspect(
     sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
     shares = _shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
-    context = context or min(decoder.context, tokens_that_fit(decoder, weight_bytes, chosen.memory))
+    loaded_bytes = sum(size for weight, size in sizes.items() if not weight.stays_in_file)
+    context = context or min(decoder.context, tokens_that_fit(decoder, loaded_bytes, chosen.memory))
     routings = [layer.routing for layer in find(decoder, RoutedExperts)]
     state_bytes = state_bytes_per_sequence(decoder)
-    memory_bytes = weight_bytes + WORKING_BYTES + state_bytes
+    memory_bytes = loaded_bytes + WORKING_BYTES + state_bytes
     return Inspection(
         path=str(opened.checkpoint.path),
         architecture=opened.architecture,
@@ -89,6 +92,7 @@ def inspect(
         parameters=parameters,
         active_parameters=round(sum(weight.size * share for weight, share in shares.items())),
         weight_bytes=weight_bytes,
+        unloaded_bytes=weight_bytes - loaded_bytes,
         bits_per_weight=8 * weight_bytes / parameters,
         bytes_read_per_token=round(sum(sizes[weight] * share for weight, share in shares.items())),
         cache_bytes_per_token=decoder.cache_bytes_per_token,
@@ -109,6 +113,8 @@ def _shares_read(decoder: Decoder) -> dict[Weight, Fraction]:
     shares = dict.fromkeys(find((decoder.blocks, decoder.head), Weight), Fraction(1))
     for layer in find(decoder, RoutedExperts):
         shares |= dict.fromkeys(find(layer.experts, Weight), Fraction(layer.routing.active, layer.routing.experts))
+    for table in find(decoder, NgramTable):
+        shares[table.weight] = Fraction(len(table.sizes), table.weight.shape[0])
     return shares
 
 

@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from io import FileIO
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,11 +49,33 @@ class StoredTensor:
     def read(self) -> np.ndarray:
         """A read-only map of the bytes, as uint8 [*shape[:-1], row bytes]. Dropping it gives the memory back."""
         shape = (*self.shape[:-1], row_bytes(self.format, self.shape[-1]))
+        with self._opened() as file:
+            return np.asarray(np.memmap(file, np.uint8, "r", self.offset, shape))
+
+    def gather(self, picks: np.ndarray) -> np.ndarray:
+        """A copy of scattered rows. They are read and not mapped, since a page fault brings in its neighbours too."""
+        size = row_bytes(self.format, self.shape[-1])
+        rows, starts = np.empty((len(picks), size), np.uint8), [self.offset + row * size for row in picks.tolist()]
+        with self._opened() as file:
+            if hasattr(os, "posix_fadvise") and len(starts) > 1:  # lets the disk fetch them all at once
+                for start in starts:
+                    os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+            for row, start in zip(rows, starts, strict=True):
+                file.seek(start)
+                if file.readinto(row.data) != size:
+                    raise self._changed()
+        return rows
+
+    def _changed(self) -> SkerryError:
+        return SkerryError(f"{self.path} changed while it was in use. Load it again once it is written.")
+
+    @contextmanager
+    def _opened(self) -> Iterator[FileIO]:
         try:
-            with self.path.open("rb") as file:
+            with self.path.open("rb", buffering=0) as file:
                 if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):
-                    raise SkerryError(f"{self.path} changed while it was in use. Load it again once it is written.")
-                return np.asarray(np.memmap(file, np.uint8, "r", self.offset, shape))
+                    raise self._changed()
+                yield file
         except OSError as error:
             raise SkerryError(f"Cannot read {self.path}: {error.strerror}.") from None
 

@@ -48,12 +48,14 @@ def show_inspection(model: Inspection) -> None:
     state = (
         [("state per sequence", size_text(model.state_bytes_per_sequence))] if model.state_bytes_per_sequence else []
     )
+    unloaded = [("left on disk", f"{size_text(model.unloaded_bytes)} of n-gram tables")] if model.unloaded_bytes else []
     show_table([
         ("path", model.path),
         ("architecture", f"{model.architecture}, {model.layers} layers{experts}"),
         ("vocabulary", f"{model.vocabulary:,}"),
         ("parameters", f"{model.parameters:,}, of which a token uses {model.active_parameters:,}"),
         ("weights", f"{size_text(model.weight_bytes)} {stored}, {model.bits_per_weight:.2f} bits each"),
+        *unloaded,
         ("read per token", size_text(model.bytes_read_per_token)),
         ("cache per token", size_text(model.cache_bytes_per_token)),
         *state,

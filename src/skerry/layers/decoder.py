@@ -18,9 +18,11 @@ class Layer(Protocol):
 class Embedding:
     table: Weight
     scale: float = 1.0
+    streams: int = 1  # residual streams, each of which starts as the token's row
 
     def forward(self, ops: Ops[T]) -> T:
-        return ops.embed(self.table, self.scale)
+        x = ops.embed(self.table, self.scale)
+        return ops.spread(x, self.streams) if self.streams > 1 else x
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,29 @@ class Block:
 
 
 @dataclass(frozen=True)
+class StreamMixer:
+    """Makes one row of several residual streams, with a gate on each channel that is a low-rank function of all."""
+
+    streams: int
+    down: Linear
+    up: Linear
+
+    def forward(self, ops: Ops[T], x: T, *others: Linear) -> tuple[T, ...]:
+        """The mix, then any other products of `x`, which share a pass with its own."""
+        low, *products = ops.linear(x, self.down, *others)
+        (gates,) = ops.linear(ops.gate(low, low, "sigmoid"), self.up)
+        return ops.merge(x, gates, self.streams), *products
+
+
+@dataclass(frozen=True)
 class Head:
     norm: Norm
     projection: Linear
+    mixer: StreamMixer | None = None
 
     def forward(self, ops: Ops[T], x: T) -> T:
-        return ops.linear(ops.norm(ops.outputs(x), self.norm), self.projection)[0]
+        x = ops.norm(ops.outputs(x), self.norm)
+        return ops.linear(self.mixer.forward(ops, x)[0] if self.mixer else x, self.projection)[0]
 
 
 @dataclass(frozen=True)
@@ -59,7 +78,7 @@ class Decoder:
     @property
     def state_width(self) -> int:
         """Floats that a token carries from block to block. Only the blocks know what they mean."""
-        return self.embed.table.shape[1]
+        return self.embed.table.shape[1] * self.embed.streams
 
     @property
     def weights(self) -> list[Weight]:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from skerry.ops import Heads, Linear, Ops, T
+from skerry.layers.attention import Attention
+from skerry.ops import Heads, Linear, Norm, Ops, T
 from skerry.ops.attention import Index
 
 
@@ -24,3 +25,14 @@ class IndexedAttention:
         queries = ops.rotate_and_cache(queries, keys, values, self.heads)
         mixed = ops.attend_indexed(queries, index_queries, index_keys, self.heads, self.index)
         return ops.linear(ops.gate(mixed, gates, "sigmoid"), self.output)[0]
+
+
+@dataclass(frozen=True)
+class UnindexedAttention:
+    """Full attention, for a file that has an index's weights and turns the index off."""
+
+    attention: Attention
+    unused: tuple[Linear | Norm, ...]  # kept so that a quantized copy has them too
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        return self.attention.forward(ops, x)

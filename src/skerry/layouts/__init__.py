@@ -8,6 +8,7 @@ from skerry.checkpoints import Checkpoint
 from skerry.checkpoints.checkpoint import RawType
 from skerry.layouts import auto_round, awq, compressed_tensors, fp8, gptq, mxfp4
 from skerry.layouts.modules import Layout, Modules
+from skerry.layouts.ngram_shards import take_scaled_tables
 from skerry.layouts.options import Options
 from skerry.weights import Part
 
@@ -48,6 +49,7 @@ def plain_tensors(checkpoint: Checkpoint) -> Mapping[str, Part]:
     """
     if checkpoint.kind == "gguf":
         return checkpoint.tensors
+    checkpoint, tables = take_scaled_tables(checkpoint)
     modules = Modules(checkpoint)
     if layout := _layout(checkpoint.metadata, str(checkpoint.path / "config.json")):
         layout(modules)
@@ -55,4 +57,4 @@ def plain_tensors(checkpoint: Checkpoint) -> Mapping[str, Part]:
         # Integer buffers, such as a table's offsets, are the model's to read.
         if isinstance(part.format, RawType) and (name.endswith(("weight", "bias")) or len(part.shape) > 2):
             modules.refuse(f"{name} is {part.format.name}, and no quantization_config says how to read it")
-    return modules.tensors
+    return {**modules.tensors, **tables}

@@ -39,21 +39,21 @@ NORM = Name("linear_attn.norm", "ssm_norm", "norm")
 OUTPUT = Name("linear_attn.out_proj", "ssm_out", "attention")
 
 
-def recurrent_layers(builder: Builder) -> tuple[bool, ...]:
-    """For each layer, whether it has delta attention in place of full attention."""
+def recurrent_layers(builder: Builder, others: tuple[str, ...] = ("full_attention",)) -> tuple[bool, ...]:
+    """For each layer, whether it has delta attention in place of one of the `others` layer types."""
     settings, layers = builder.settings, builder.layers
     interval = settings.get(ATTENTION_INTERVAL, 4)
     regular = tuple((layer + 1) % interval > 0 for layer in range(layers))
-    pattern = stated_recurrent_layers(builder) or settings.each_layer(RECURRENT_LAYERS, layers) or regular
+    pattern = stated_recurrent_layers(builder, others) or settings.each_layer(RECURRENT_LAYERS, layers) or regular
     settings.record(RECURRENT_LAYERS, pattern)
     return pattern
 
 
-def stated_recurrent_layers(builder: Builder) -> tuple[bool, ...]:
+def stated_recurrent_layers(builder: Builder, others: tuple[str, ...] = ("full_attention",)) -> tuple[bool, ...]:
     """By layer_types alone, and empty without it."""
     kinds = builder.settings.each_layer(hp.LAYER_TYPES, builder.layers) or ()
-    if unknown := set(kinds) - {"full_attention", "linear_attention"}:
-        builder.settings.unsupported(f"the layer type {min(unknown)}", "full_attention, linear_attention")
+    if unknown := set(kinds) - {*others, "linear_attention"}:
+        builder.settings.unsupported(f"the layer type {min(unknown)}", ", ".join((*others, "linear_attention")))
     return tuple(kind == "linear_attention" for kind in kinds)
 
 

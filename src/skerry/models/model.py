@@ -62,7 +62,7 @@ class Model:
             if not isinstance(value, tuple):
                 metadata[f"{self._gguf_name}.{key}"] = GGUFValue(value, types[type(value)])
             elif value:
-                item = GGUFValueType.get_type(value[0])
+                item = GGUFValueType.UINT64 if isinstance(value[0], np.uint64) else GGUFValueType.get_type(value[0])
                 metadata[f"{self._gguf_name}.{key}"] = GGUFValue(list(value), GGUFValueType.ARRAY, item)
         return metadata
 

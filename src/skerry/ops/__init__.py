@@ -8,9 +8,11 @@ from typing import Protocol
 
 from skerry.ops.attention import AttentionOps, Heads, Rotation
 from skerry.ops.experts import ExpertGroups, ExpertOps, Routes, Routing
+from skerry.ops.ngrams import NgramOps, NgramTable
 from skerry.ops.products import Activation, Feedforward, Linear, ProductOps
 from skerry.ops.recurrent import Convolution, DeltaRule, RecurrentOps
 from skerry.ops.rows import Norm, RowOps, T
+from skerry.ops.streams import StreamOps
 
 __all__ = [
     "Activation",
@@ -20,6 +22,7 @@ __all__ = [
     "Feedforward",
     "Heads",
     "Linear",
+    "NgramTable",
     "Norm",
     "Ops",
     "Rotation",
@@ -29,5 +32,7 @@ __all__ = [
 ]
 
 
-class Ops(RowOps[T], ProductOps[T], ExpertOps[T], AttentionOps[T], RecurrentOps[T], Protocol[T]):
+class Ops(
+    RowOps[T], ProductOps[T], ExpertOps[T], AttentionOps[T], RecurrentOps[T], StreamOps[T], NgramOps[T], Protocol[T]
+):
     """One step's operations. The backend knows the step's tokens, positions and pages; the model does not."""

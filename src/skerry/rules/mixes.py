@@ -8,7 +8,7 @@ from types import MappingProxyType
 from skerry.errors import SkerryError
 from skerry.formats import F32, FORMATS, FloatFormat
 from skerry.rules.rule import Match, Rule
-from skerry.weights import Weight
+from skerry.weights import Role, Weight
 
 # Each scheme, and the format that most of its weights take.
 SCHEMES = MappingProxyType(
@@ -22,7 +22,7 @@ SCHEMES = MappingProxyType(
 )  # fmt: skip
 _ALIASES = MappingProxyType({"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"})
 
-_KEY, _OUTPUT, _DOWN = "*.attn_k.weight", "*.attn_output.weight", "*.ffn_down*.weight"
+_KEY, _OUTPUT, _DOWN = "*.attn_k.weight", "*.attn_output.weight", "*ffn_down*.weight"
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
 _FLOAT32 = (
     Match(role="norm"),
@@ -64,7 +64,8 @@ def mix_rules(scheme: str, model: Proportions) -> list[Rule]:
     rules = [Rule(match, F32) for match in _FLOAT32]
     if not isinstance(usual, FloatFormat):
         if scheme != "Q8_0":
-            rules.append(Rule(Match(role="embedding" if model.tied_head else "head"), FORMATS["Q6_K"]))
+            heads: tuple[Role, ...] = ("embedding", "ngrams") if model.tied_head else ("head",)
+            rules += [Rule(Match(role=role), FORMATS["Q6_K"]) for role in heads]
         rules += _eight_expert_rules(scheme) if model.experts == 8 else []
         rules += _value_rules(scheme, model) + _output_rules(scheme) + _down_rules(scheme, model.layers)
     return [*rules, Rule(Match(), usual)]

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.formats import F16, F32, FloatFormat, Format, dequantize
 
 
@@ -35,6 +36,13 @@ def row_count(part: Part) -> int:
     return math.prod(part.shape[:-1])
 
 
+def gathered(part: Part, picks: np.ndarray) -> np.ndarray:
+    """uint8 [picks, row bytes], without touching the rows between them."""
+    if isinstance(part, StoredTensor | Derived) and part.gather:
+        return part.gather(picks)
+    return np.concatenate([np.array(part.rows(row, row + 1)) for row in picks.tolist()])
+
+
 @dataclass(frozen=True, eq=False)
 class Derived:
     name: str
@@ -42,6 +50,7 @@ class Derived:
     format: Format
     shape: tuple[int, ...]
     read: Callable[[int, int], np.ndarray] = field(repr=False)
+    gather: Callable[[np.ndarray], np.ndarray] | None = field(default=None, repr=False)  # faster than row by row
 
     def rows(self, first: int, stop: int) -> np.ndarray:
         return np.ascontiguousarray(self.read(first, stop)).view(np.uint8)

@@ -11,7 +11,9 @@ from skerry.errors import SkerryError
 from skerry.formats import FORMATS, Format, dequantize, row_bytes
 from skerry.weights.parts import Part, row_count
 
-Role = Literal["embedding", "attention", "router", "expert", "shared_expert", "mlp", "norm", "head"]
+Role = Literal[
+    "embedding", "attention", "router", "expert", "shared_expert", "mlp", "norm", "head", "streams", "ngrams"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +25,7 @@ class Weight:
     role: Role
     layer: int | None
     shape: tuple[int, ...]  # [size], [rows, columns] or [experts, rows, columns]
-    parts: tuple[Part, ...]  # the whole weight, or one part for each expert, each in a format of its own
+    parts: tuple[Part, ...]  # the whole weight, or one for each expert or shard, each in a format of its own
 
     @property
     def format(self) -> Format:
@@ -37,6 +39,11 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return sum(row_count(part) * row_bytes(part.format, self.shape[-1]) for part in self.parts)
+
+    @property
+    def stays_in_file(self) -> bool:
+        """Whether steps read its rows from the checkpoint, so that no backend loads it."""
+        return self.role == "ngrams"
 
     def matrices(self) -> Iterator[np.ndarray]:
         """The stored bytes as uint8 [rows, row bytes], once for each expert. A vector is one row.
@@ -54,6 +61,6 @@ class Weight:
 
     def floats(self) -> np.ndarray:
         """The whole weight as float32: for norms and biases, and for tests."""
-        return np.stack([dequantize(part.format, part.rows(0, row_count(part))) for part in self.parts]).reshape(
+        return np.concatenate([dequantize(part.format, part.rows(0, row_count(part))) for part in self.parts]).reshape(
             self.shape
         )

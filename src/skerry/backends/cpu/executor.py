@@ -55,6 +55,7 @@ class CpuExecutor:
         result = decoder.forward(recorder, blocks, self._state)
         self._result_width = result.width
         self._program, self._result = recorder.finish(result)
+        self._lookups = recorder.lookups
         self._weights.load(self._team)
 
     def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
@@ -66,13 +67,16 @@ class CpuExecutor:
                 raise ValueError(f"this step takes a state of shape {rows.shape}")
             rows[:] = state
         with self._slots.advancing(chunks):
+            for lookup, buffer in self._lookups:
+                found = lookup.rows(chunks)
+                buffer.array(found.shape[1])[:] = found
             self._program.run(self._team, int(self._step.tokens.count[0]))
         return self._result.array(self._result_width)
 
     def close(self) -> None:
         if self._team.close.alive:
             self._team.close()
-            del self._program, self._weights, self._step, self._result, self._state
+            del self._program, self._weights, self._step, self._result, self._state, self._lookups
 
 
 def _check_sizes(blocks: tuple[Layer, ...], layers: list[Heads], group: int) -> None:

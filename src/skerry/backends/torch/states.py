@@ -2,8 +2,10 @@
 
 import torch
 
+from skerry.backends.ngram_lookup import NgramLookup
 from skerry.cache.state import RecurrentState
 from skerry.executor import Chunk
+from skerry.ops import NgramTable
 
 
 class States:
@@ -12,6 +14,7 @@ class States:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._held: dict[tuple[RecurrentState, int], torch.Tensor] = {}
+        self._lookups: dict[NgramTable, NgramLookup] = {}
 
     def read(self, state: RecurrentState, chunk: Chunk) -> torch.Tensor:
         """As it was before the chunk's first token."""
@@ -24,5 +27,11 @@ class States:
     def write(self, state: RecurrentState, chunk: Chunk, values: torch.Tensor) -> None:
         self._held[state, chunk.slot] = values.detach().clone()  # a view would keep the whole step alive
 
+    def lookup(self, table: NgramTable) -> NgramLookup:
+        if table not in self._lookups:
+            self._lookups[table] = NgramLookup(table)
+        return self._lookups[table]
+
     def clear(self) -> None:
+        self._lookups.clear()
         self._held.clear()

@@ -9,15 +9,19 @@ from skerry.models import rope
 from skerry.models.architectures import qwen3_next
 from skerry.models.builder import Builder
 
-_USUAL_SECTIONS = (11, 11, 10, 0)
+
+def record_sections(builder: Builder) -> None:
+    """llama.cpp needs to know how images share out the rotation, even for text."""
+    if not (builder.rope and rope.SECTIONS in builder.rope.gguf_settings):
+        pairs = len(builder.rope.frequencies) if builder.rope else 1
+        builder.settings.record(rope.SECTIONS, ((pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0))
 
 
 def build(builder: Builder) -> Decoder:
     if builder.settings.peek(hp.NORMALIZES_ROUTES) is False:  # transformers and llama.cpp would both ignore it
         builder.settings.unsupported(f"{builder.settings.key(hp.NORMALIZES_ROUTES)} = false", "true")
     decoder = qwen3_next.hybrid_decoder(builder, fused=False)
-    if not (builder.rope and rope.SECTIONS in builder.rope.gguf_settings):  # llama.cpp needs them, even for text
-        builder.settings.record(rope.SECTIONS, _USUAL_SECTIONS)
+    record_sections(builder)
     return decoder
 
 

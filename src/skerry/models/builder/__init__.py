@@ -9,7 +9,7 @@ from skerry.models import names
 from skerry.models.builder.attention import AttentionBuilder
 from skerry.models.builder.feedforward import FeedforwardBuilder
 from skerry.models.names import Name
-from skerry.ops import Linear
+from skerry.ops import Linear, Norm
 from skerry.weights import Weight
 
 _LONGEST_CONTEXT = 1 << 24  # beyond it, neighbouring positions are the same float32
@@ -27,10 +27,16 @@ class Builder(AttentionBuilder, FeedforwardBuilder):
         before, between = self.norm(names.ATTENTION_NORM, layer), self.norm(feedforward_norm, layer)
         return Block(before, attention, between, feedforward, scale)
 
-    def decoder(self, block: Callable[[int], Layer], embedding_scale: float = 1.0, logit_scale: float = 1.0) -> Decoder:
+    def decoder(
+        self,
+        block: Callable[[int], Layer],
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        head_norm: Norm | None = None,
+    ) -> Decoder:
         table, projection = self._embedding_and_head()
         blocks = tuple(map(block, range(self.layers)))
-        head = Head(self.norm(names.HEAD_NORM, None), Linear(projection, scale=logit_scale))
+        head = Head(head_norm or self.norm(names.HEAD_NORM, None), Linear(projection, scale=logit_scale))
         context = min(self.settings.get(hp.CONTEXT), _LONGEST_CONTEXT)
         return Decoder(Embedding(table, embedding_scale), blocks, head, context)
 

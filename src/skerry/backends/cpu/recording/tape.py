@@ -12,12 +12,14 @@ from skerry.backends.cpu.paged_cache import PagedCache
 from skerry.backends.cpu.program import Buffer, Call, HostCall, Program
 from skerry.backends.cpu.recording.handles import RowPass, Tensor
 from skerry.backends.cpu.vector import InstructionSet
+from skerry.backends.ngram_lookup import NgramLookup
 
 
 class Tape:
     def __init__(self, isa: InstructionSet, step: Descriptor, weights: PackedWeights, cache: PagedCache) -> None:
         self._isa, self._step, self._weights, self._cache = isa, step, weights, cache
         self._calls: list[Call | HostCall | RowPass] = []
+        self.lookups: list[tuple[NgramLookup, Buffer]] = []  # each fills its buffer before a step's native call
 
     def input(self, width: int) -> Tensor:
         """A tensor that Python fills before each step."""
