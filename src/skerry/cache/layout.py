@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 PAGE_TOKENS = 64
+CACHE_FORMATS = ("f16", "q8", "q4")
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,14 @@ class IndexKeys:
 
 @dataclass(frozen=True)
 class KeysAndValues:
-    """What one attention layer stores for each token, as float16."""
+    """What one attention layer stores for each token."""
 
     layer: int
     heads: int
     head_size: int
     latent: int | None = None  # if set, a value is the first this many channels of its key, and is not stored again
     index: IndexKeys | None = None
+    format: str = "f16"
 
     @property
     def value_size(self) -> int:
