@@ -20,14 +20,17 @@ from skerry.backends.triton.executor import TritonExecutor
 from skerry.backends.triton.kernels.products import Projection, multiply
 from skerry.backends.triton.packing import pack
 from skerry.cache.layout import pages_for
+from skerry.checkpoints import open_checkpoint
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits
 from skerry.formats import FORMATS
+from skerry.models import build_model
 from tests.gpu.random_models import GRANITE_1B_A400M, QWEN3_30B_A3B, RandomWeights, random_decoder
 
 MODELS = {"Granite-1B-A400M": (GRANITE_1B_A400M, "granitemoe"), "Qwen3-30B-A3B": (QWEN3_30B_A3B, "qwen3_moe")}
 PROMPT = 512
 DEEP = 16384
+TESTS = "tests/gpu", "tests/models/test_forward.py", "tests/layouts/test_logits.py", "-k", "gpu or triton"
 
 
 def seconds(action, repeats):
@@ -61,13 +64,13 @@ def time_products(weights, device):
         print(f"| {name} | {rate / 1e9:.0f} | {rate / bandwidth:.0%} | {flops / 1e12:.0f} |")
 
 
-def time_skerry(weights, sizes):
+def time_skerry(decoder):
     """Tokens a second. Each step ends with its logits on the host."""
     each, rng = pages_for(DEEP + PROMPT), np.random.default_rng(0)
-    executor = TritonExecutor(random_decoder(weights, sizes), Limits(PROMPT, DEEP + PROMPT, 2 * each))
+    executor = TritonExecutor(decoder, Limits(PROMPT, DEEP + PROMPT, 2 * each))
 
     def step(tokens, start, sequences=1):
-        ids = rng.integers(sizes.vocabulary, size=(sequences, tokens)).tolist()
+        ids = rng.integers(decoder.vocabulary, size=(sequences, tokens)).tolist()
         size = pages_for(start + tokens)
         executor.run([Chunk(ids[i], start, range(i * size, (i + 1) * size), 1) for i in range(sequences)])
 
@@ -110,20 +113,46 @@ def time_transformers(sizes, model_type, device):
 
 def time_models(weights, device):
     for name, (sizes, model_type) in MODELS.items():
-        ours, theirs = time_skerry(weights, sizes), time_transformers(sizes, model_type, device)
+        ours, theirs = time_skerry(random_decoder(weights, sizes)), time_transformers(sizes, model_type, device)
         print(f"\n| {name}, tokens/s | Skerry, Q4_K and Q6_K | transformers, BF16 |\n|---|---|---|")
         for case, rate in ours.items():
             print(f"| {case} | {rate:.0f} | {f'{theirs[case]:.0f}' if case in theirs else ''} |")
 
 
+def time_file(path):
+    """Any model. Its steps follow one another, as a recurrent state needs."""
+    decoder, rng, each = build_model(open_checkpoint(path)).decoder, np.random.default_rng(0), pages_for(2 * PROMPT)
+    executor, lengths = TritonExecutor(decoder, Limits(PROMPT, 2 * PROMPT, 16 * each, slots=16)), [0] * 16
+
+    def step(tokens, sequences):
+        chunks = []
+        for slot in sequences:
+            start, ids = lengths[slot] if tokens == 1 else 0, rng.integers(decoder.vocabulary, size=tokens).tolist()
+            chunks.append(Chunk(ids, start, range(slot * each, (slot + 1) * each), 1, slot))
+            lengths[slot] = start + tokens
+        executor.run(chunks)
+
+    for slot in range(16):
+        step(PROMPT, [slot])
+    prompt = PROMPT / seconds(lambda: step(PROMPT, [0]), 8)
+    one, many = 1 / seconds(lambda: step(1, [0]), 64), 16 / seconds(lambda: step(1, range(16)), 32)
+    print(f"{path.name}, tokens/s: decode {one:.0f}, decode 16 sequences {many:.0f}, prompt of {PROMPT} {prompt:.0f}")
+    print(f"Through torch: {', '.join(sorted(executor.latest_ops.used_torch)) or 'nothing'}", flush=True)
+    executor.close()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["tests", "products", "models"])
-    only = parser.parse_args().only
+    parser.add_argument("--file", type=Path, help="only time this model, such as one that random_model.py wrote")
+    arguments = parser.parse_args()
+    only = arguments.only
     device = open_device("cuda")
     versions = ", ".join(f"{module.__name__} {module.__version__}" for module in (torch, triton, transformers))
     print(f"{torch.cuda.get_device_name(device)}, {versions}", flush=True)
-    if only in (None, "tests") and subprocess.call([sys.executable, "-m", "pytest", "-qn8", "tests/gpu"]):
+    if arguments.file:
+        return time_file(arguments.file)
+    if only in (None, "tests") and subprocess.call([sys.executable, "-m", "pytest", "-qn8", *TESTS]):
         sys.exit("The GPU tests failed, so nothing was timed.")
     with tempfile.TemporaryDirectory() as folder:
         weights = RandomWeights(Path(folder))

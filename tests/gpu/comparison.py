@@ -6,11 +6,13 @@ import torch
 
 from skerry.backends.torch.cache import PagedCache
 from skerry.backends.torch.ops import TorchOps
+from skerry.backends.torch.states import States
 from skerry.backends.torch.weights import TorchWeights
 from skerry.backends.triton.device import open_device
 from skerry.backends.triton.ops import TritonOps
 from skerry.backends.triton.resident import Resident
 from skerry.backends.triton.step import Shape, Step
+from skerry.cache.layout import pages_for
 from skerry.executor import Chunk
 
 DEVICE = open_device("cuda")
@@ -45,19 +47,32 @@ def activations(tokens, width, seed=0):
     return torch.tensor(np.random.default_rng(seed).standard_normal((tokens, width), np.float32), device=DEVICE)
 
 
+def ragged_steps(first=63):
+    """Three sequences, over fewer than 160 scattered pages. `first` is the length that the interpreter starts with."""
+    steps = [(2500, 63, 0), (700, 1, 130), (1, 1, 1), (1, 0, 0), (2, 5, 0)] if ON_GPU else [(first, 2, 0), (3, 1, 1)]
+    pages = np.random.default_rng(0).permutation(3 * pages_for(sum(step[0] for step in steps))).reshape(3, -1).tolist()
+    starts = np.zeros(3, int)
+    for lengths in steps:
+        yield [Chunk([0] * n, int(starts[i]), pages[i], 0, 2 - i) for i, n in enumerate(lengths) if n]
+        starts += lengths
+
+
 class Backends:
     """Triton's operations and the reference's on the same layers, each with a cache of its own."""
 
     def __init__(self, *layers, pages=0):
-        self.weights, self.cache = TorchWeights(DEVICE), PagedCache(DEVICE)
-        self.resident = Resident(layers, DEVICE)
+        self.weights, self.cache, self.states = TorchWeights(DEVICE), PagedCache(DEVICE), States(DEVICE)
+        self.resident = Resident(layers, DEVICE, slots=3)
         self.resident.resize_cache(pages)
-        for cache in self.resident.caches.values():
+        for cache in (*self.resident.caches.values(), *self.resident.states.values()):
             cache.fill_(np.nan)
 
-    def both(self, function, chunks=None):
+    def both(self, function, chunks=None, through_torch=()):
+        """Only the operations in `through_torch` may do without their kernels, and they must."""
         chunks = chunks or [Chunk([0], 0, [0], 1)]
         step = Step(Shape.of(chunks), 1 << 18, DEVICE)
         step.fill(chunks)
-        ours = function(TritonOps(self.weights, chunks, self.resident, step))
-        return ours, function(TorchOps(self.weights, chunks, self.cache))
+        ops = TritonOps(chunks, self.resident, step)
+        ours = function(ops)
+        assert ops.used_torch == set(through_torch)
+        return ours, function(TorchOps(self.weights, chunks, self.cache, self.states))

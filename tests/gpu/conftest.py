@@ -33,3 +33,27 @@ def interpreter_loop_bounds(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It patches the whole language again at every call within a kernel, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    launch, patch, seen = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch_afresh(*arguments, **options):
+        seen.clear()
+        return launch(*arguments, **options)
+
+    def patch_once(function):
+        is_triton_s = function.__module__.startswith("triton.")
+        if is_triton_s not in seen:
+            seen.add(is_triton_s)
+            return patch(function)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(
+        interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from skerry.cache.layout import KeysAndValues
 from skerry.checkpoints.checkpoint import StoredTensor
-from skerry.formats import FORMATS, BlockFormat, dequantize, row_bytes
+from skerry.formats import FORMATS, GGUF_FORMATS, BlockFormat, dequantize, row_bytes
 from skerry.layers.attention import Attention
 from skerry.layers.decoder import Block, Decoder, Embedding, Head
 from skerry.layers.feedforward import Mlp, RoutedExperts
@@ -42,6 +42,16 @@ class RandomWeights:
         path, pool_size = self.pools[name]
         offset = row_bytes(format, int(self.rng.integers(pool_size - size + 1)))
         return Weight(name, name, "mlp", None, shape, (StoredTensor(name, format, shape, path, offset),))
+
+    def stored(self, formats, *shape):
+        """A weight in any formats, by name or description: one for each expert, or one for all. It is not scaled."""
+        formats = [GGUF_FORMATS.get(format, format) for format in formats]
+        parts, own = [], shape[1:] if len(formats) > 1 else shape
+        for format in formats:
+            path = self.folder / f"part-{self.rng.integers(1 << 62)}"
+            random_stored(format, math.prod(own[:-1]), own[-1], self.rng).tofile(path)
+            parts.append(StoredTensor("part", format, own, path, 0))
+        return Weight("part", "part", "mlp", None, shape, tuple(parts))
 
     def linear(self, name, *shape, bias=False, scale=1.0):
         return Linear(self.weight(name, *shape), self.weight("F32", *shape[:-1]) if bias else None, scale)

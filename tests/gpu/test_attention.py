@@ -1,11 +1,15 @@
 """Norms, rotation, the cache and attention, against the torch backend."""
 
-import numpy as np
+from dataclasses import replace
+
 import pytest
 
-from skerry.cache.layout import pages_for
+from skerry.cache.layout import KeysAndValues, pages_for
 from skerry.executor import Chunk
-from tests.gpu.comparison import FLOAT16, FLOAT32, ON_GPU, Backends, activations, assert_close, cases
+from skerry.layers.decoder import Block
+from skerry.ops import Heads, Rotation
+from skerry.ops.attention import LatentHeads
+from tests.gpu.comparison import FLOAT16, FLOAT32, Backends, activations, assert_close, cases, ragged_steps
 
 
 def attention(backends, heads, chunks, size=1.0):
@@ -32,18 +36,50 @@ def attention(backends, heads, chunks, size=1.0):
 )
 def test_ragged_steps_over_scattered_pages(weights, queries, cached, size, options):
     heads = weights.heads(0, queries, cached, size, **options)
-    # The lengths of three sequences' chunks in each step.
-    steps = [(2500, 63, 0), (700, 1, 130), (1, 1, 1), (1, 0, 0), (2, 5, 0)] if ON_GPU else [(63, 2, 0), (3, 1, 1)]
-    each = pages_for(sum(step[0] for step in steps))
-    pages = np.random.default_rng(0).permutation(3 * each).reshape(3, -1).tolist()
-    backends, starts = Backends(heads, pages=3 * each), np.zeros(3, int)
-    for lengths in steps:
-        chunks = [Chunk([0] * n, int(starts[i]), pages[i], 0) for i, n in enumerate(lengths) if n]
-        starts += lengths
+    backends = Backends(heads, pages=160)
+    for chunks in ragged_steps():
         rotated, mixed = attention(backends, heads, chunks)
         assert_close(*rotated, FLOAT32)
         assert_close(*mixed, FLOAT16)
         backends.resident.processors += 4  # enough for the interpreter's next step to split its pages
+
+
+@pytest.mark.parametrize(("queries", "cached", "size", "window"), cases([(2, 1, 16, 2)], [(64, 8, 64, 128)]))
+def test_a_window_and_sinks(weights, queries, cached, size, window):
+    heads = replace(weights.heads(0, queries, cached, size), window=window, sinks=weights.stored(["F32"], queries))
+    backends = Backends(heads, pages=160)
+    for chunks in ragged_steps():
+        assert_close(*tuple(attention(backends, heads, chunks))[1], FLOAT16)
+        backends.resident.processors += 2
+
+
+@pytest.mark.parametrize(
+    ("count", "rank", "own", "shared", "turned", "name"),
+    cases([(2, 40, 24, 8, 8, "F16")], [(16, 512, 128, 64, 64, "Q8_0"), (128, 512, 128, 64, 0, "BF16")]),
+)
+def test_latent_attention(weights, count, rank, own, shared, turned, name):
+    rotation = Rotation(tuple(0.5**pair for pair in range(turned // 2)), True)
+    heads = Heads(count, KeysAndValues(0, 1, rank + shared, rank), rotation, (own + shared) ** -0.5)
+    expansions = weights.weight(name, count, rank, own), weights.weight(name, count, own, rank)
+    latent = LatentHeads(heads, weights.norm(rank), *expansions)
+    backends = Backends(latent, pages=160)
+    for seed, chunks in enumerate(ragged_steps(first=5)):
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        inputs = activations(tokens, count * (own + shared), seed), activations(tokens, rank + shared, seed + 9)
+        assert_close(*backends.both(lambda ops, x=inputs: ops.attend_latent(*x, latent), chunks), FLOAT16)
+        backends.resident.processors += 2
+
+
+@pytest.mark.parametrize("size", [24, 72])
+def test_a_grouped_norm_with_a_weight_for_one_run_or_for_all(weights, size):
+    norm, x = replace(weights.norm(size), group=24), activations(2, 72)
+    assert_close(*Backends(norm).both(lambda ops: ops.norm(x, norm)), FLOAT32)
+
+
+@pytest.mark.parametrize(("count", "function"), [(1, "sigmoid"), (3, "silu"), (72, "silu")])
+def test_gates(count, function):
+    x, gates = activations(2, 72), activations(2, count, seed=1)
+    assert_close(*Backends().both(lambda ops: ops.gate(x, gates, function)), FLOAT32)
 
 
 def test_rotation_far_into_a_long_context(weights):
@@ -71,5 +107,5 @@ def test_a_sum_may_go_to_the_expected_norm_or_to_any_other(weights, width):
             results += total, ops.norm(total if takes_the_sum else x, norm)
         return results
 
-    for ours, reference in zip(*Backends(first, second).both(forward), strict=True):
+    for ours, reference in zip(*Backends(Block(first, None, second, None)).both(forward), strict=True):
         assert_close(ours, reference, FLOAT32)

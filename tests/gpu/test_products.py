@@ -10,7 +10,7 @@ from skerry.backends.triton.packing import pack
 from skerry.executor import Chunk
 from skerry.formats import FORMATS
 from skerry.layers.decoder import Embedding
-from skerry.ops import Routes, Routing
+from skerry.ops import Activation, ExpertGroups, Routes, Routing
 from tests.gpu.comparison import DEVICE, FLOAT16, FLOAT32, Backends, activations, assert_close, cases
 
 
@@ -68,9 +68,9 @@ def test_experts_stored_one_by_one_equal_a_stack(weights):
     parts = tuple(weights.weight("Q5_K", 40, 256).parts[0] for _ in range(3))
     separate = replace(weights.weight("Q5_K", 3, 40, 256), parts=parts)
     path = weights.folder / "stack"
-    np.stack(list(separate.matrices())).tofile(path)
+    np.stack([part.rows(0, 40) for part in parts]).tofile(path)
     stacked = replace(separate, parts=(replace(parts[0], shape=separate.shape, path=path, offset=0),))
-    for one, other in zip(pack(separate, DEVICE)[1:], pack(stacked, DEVICE)[1:], strict=True):
+    for one, other in zip(pack(separate, DEVICE)[1:4], pack(stacked, DEVICE)[1:4], strict=True):
         assert torch.equal(one, other)
 
 
@@ -101,6 +101,33 @@ def test_routing_breaks_ties_towards_the_lower_index(experts, active):
     assert_close(ours.weights, reference.weights, FLOAT32)
 
 
-def test_nan_logits_still_choose_experts_that_exist():
-    ours, _ = Backends().both(lambda ops: ops.route(activations(1, 6) * np.nan, Routing(6, 3)))
+@pytest.mark.parametrize(
+    ("routing", "biased"),
+    [
+        (Routing(7, 3, normalize=False, scale=16), False),
+        (Routing(12, 3, "sigmoid", scale=2.5), True),
+        (Routing(160, 6, normalize=False, groups=ExpertGroups(8, 3, 1)), False),
+        (Routing(256, 8, "sigmoid", groups=ExpertGroups(8, 4, 2)), True),
+        (Routing(15, 4, "sigmoid", normalize=False, groups=ExpertGroups(5, 2, 2)), False),
+    ],
+)
+def test_every_form_of_routing(weights, routing, biased):
+    routing = replace(routing, bias=weights.stored(["F32"], routing.experts) if biased else None)
+    logits = activations(4, routing.experts)
+    logits[0] = 0
+    ours, reference = Backends().both(lambda ops: ops.route(logits, routing))
+    assert torch.equal(ours.experts, reference.experts)
+    assert_close(ours.weights, reference.weights, FLOAT32)
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_a_clamped_activation(weights, tokens):
+    feedforward = replace(weights.feedforward(("F16",) * 3, 32, 32), activation=Activation(1.702, 0.2, 1.0))
+    x = activations(tokens, 32)
+    assert_close(*Backends(feedforward).both(lambda ops: ops.feedforward(x, feedforward)), tolerance(tokens))
+
+
+@pytest.mark.parametrize("routing", [Routing(6, 3), Routing(6, 3, "sigmoid", groups=ExpertGroups(3, 2, 2))])
+def test_nan_logits_still_choose_experts_that_exist(routing):
+    ours, _ = Backends().both(lambda ops: ops.route(activations(1, 6) * np.nan, routing))
     assert ours.experts.tolist() == [[0, 1, 2]]

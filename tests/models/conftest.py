@@ -1,10 +1,12 @@
 import contextlib
 import functools
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.torch.executor import TorchExecutor
@@ -14,11 +16,35 @@ from tests.tiny import reference_logits, save_tiny
 
 # To put a backend through every test of a forward pass, add its executor here.
 EXECUTORS = {"torch": TorchExecutor, "cpu": CpuExecutor}
+if torch.cuda.is_available() and find_spec("triton"):  # tests/gpu has the cases that suit the interpreter
+    from skerry.backends.triton.executor import TritonExecutor
+
+    EXECUTORS["triton"] = TritonExecutor
+
+
+@contextlib.contextmanager
+def logits_as_on_a_gpu(module):
+    """Float16 operands may swap two experts that nearly tie, so a test's tokens are judged together, at its end."""
+    errors = []
+
+    def note(actual, expected):
+        assert actual.shape == expected.shape
+        errors.extend(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "assert_same_logits", note, raising=False)
+        yield
+    if errors:
+        assert np.isfinite(errors).all()
+        assert np.median(errors) < 1e-2
+        assert np.quantile(errors, 0.9) < 5e-2
 
 
 @pytest.fixture(params=EXECUTORS)
 def make_executor(request):
     with contextlib.ExitStack() as executors:
+        if request.param == "triton":
+            executors.enter_context(logits_as_on_a_gpu(request.module))
 
         def make(decoder, blocks=None):
             return executors.enter_context(contextlib.closing(EXECUTORS[request.param](decoder, LIMITS, blocks)))
@@ -33,15 +59,15 @@ class Tiny:
     logits: np.ndarray  # its logits for TOKENS
 
 
+@functools.cache
+def saved_variant(root, variant):
+    architecture, config = VARIANTS[variant]
+    folder = root / f"tiny-{variant}"
+    reference = save_tiny(folder, architecture, **config)
+    return Tiny(folder, reference, reference_logits(reference, TOKENS))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the variant of that name, which tests must leave as it is."""
-
-    @functools.cache
-    def saved(variant):
-        architecture, config = VARIANTS[variant]
-        folder = tmp_path_factory.mktemp(variant)
-        reference = save_tiny(folder, architecture, **config)
-        return Tiny(folder, reference, reference_logits(reference, TOKENS))
-
-    return saved
+    return functools.partial(saved_variant, tmp_path_factory.getbasetemp())

@@ -1,5 +1,6 @@
 """Finding the GPU, and saying what is wrong when it is absent or full."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from subprocess import CalledProcessError
@@ -44,6 +45,24 @@ def free_bytes(device: torch.device) -> int:
     """Counts what torch holds and is not using."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
+
+
+class CompilationNotice:
+    """Within it, says once that kernels are being compiled, if Triton's cache lacks any."""
+
+    def __init__(self) -> None:
+        self._given = False
+
+    def __enter__(self) -> None:
+        self._previous, triton.knobs.compilation.listener = triton.knobs.compilation.listener, self._compiled
+
+    def __exit__(self, *_: object) -> None:
+        triton.knobs.compilation.listener = self._previous
+
+    def _compiled(self, *, cache_hit: bool, **_: object) -> None:
+        if not (cache_hit or self._given):
+            self._given = True
+            print("Compiling GPU kernels for this model. It takes about half a minute, once.", file=sys.stderr)
 
 
 @contextmanager

@@ -8,11 +8,12 @@ import torch
 import triton
 
 from skerry.backends.torch.executor import TorchExecutor
-from skerry.backends.triton.device import free_bytes, open_device, working_on
+from skerry.backends.triton.device import CompilationNotice, free_bytes, open_device, working_on
 from skerry.backends.triton.ops import TritonOps
 from skerry.backends.triton.resident import Resident
 from skerry.backends.triton.step import Shape, Step
 from skerry.cache.layout import pages_for
+from skerry.cache.state import RecurrentState
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits, check_step
 from skerry.layers.decoder import Decoder, find
@@ -34,7 +35,7 @@ class Recording:
 class TritonExecutor(TorchExecutor):
     """`limits.pages` is lowered to what the GPU has room for, though never below one whole context."""
 
-    _latest_ops: TritonOps
+    latest_ops: TritonOps
 
     def __init__(self, decoder: Decoder, limits: Limits, blocks: range | None = None, device: str = "cuda") -> None:
         self.device = open_device(device)
@@ -46,36 +47,39 @@ class TritonExecutor(TorchExecutor):
         )
         self._recordings: dict[tuple[Shape, tuple[int, ...] | None], Recording] = {}
         self._can_record = self.device.type == "cuda"
-        needed = sum(weight.nbytes for weight in find(layers, Weight))
+        self._notice = CompilationNotice()
+        needed = sum(weight.nbytes for weight in find(layers, Weight) if not weight.stays_in_file)
+        needed += limits.slots * sum(state.bytes_per_sequence for state in find(layers, RecurrentState))
         with working_on(self.device, f"loading {needed / 2**30:.1f} GiB of weights", _SMALLER_MODEL):
             if self.device.type == "cuda" and needed > (free := free_bytes(self.device)):
                 raise SkerryError(
                     f"The weights take {needed / 2**30:.1f} GiB, and the GPU {self.device} has "
                     f"{free / 2**30:.1f} GiB free. {_SMALLER_MODEL}"
                 )
-            self.resident = Resident(layers, self.device)
+            self.resident = Resident(layers, self.device, limits.slots)
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
                 room = int(0.75 * free_bytes(self.device)) // max(1, self.resident.page_bytes)
                 self.limits = replace(limits, pages=min(limits.pages, max(room, pages_for(limits.context))))
 
-    def step_ops(self, chunks: Sequence[Chunk]) -> TritonOps:
+    def step_ops(self, chunks: Sequence[Chunk]) -> TritonOps:  # type: ignore[override]
         self._make_room(chunks)
         step = Step(Shape.of(chunks), self.limits.context, self.device)
         step.fill(chunks)
-        self._latest_ops = TritonOps(self.weights, chunks, self.resident, step)
-        return self._latest_ops
+        self.latest_ops = TritonOps(chunks, self.resident, step)
+        return self.latest_ops
 
     def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
         check_step(chunks, self.limits, self.decoder.vocabulary)
         shape = Shape.of(chunks)
         decoding = shape.tokens == shape.chunks == shape.outputs
         long_prompt = shape.longest == self.limits.step_tokens and shape.outputs <= 1
-        with working_on(self.device, f"computing {shape.tokens} tokens", _SMALLER_CACHE):
+        with working_on(self.device, f"computing {shape.tokens} tokens", _SMALLER_CACHE), self._notice:
             if not (self._can_record and (decoding or long_prompt)):
                 return super().run(chunks, state)
             # Copies of the last sequence fill a batch up to its bucket. They write what it writes, where it does.
-            copies = min(_bucket(len(chunks)), self.limits.step_tokens) - len(chunks)
+            # A recurrent state cannot take a token twice, so there each size of batch has its own recording.
+            copies = 0 if self.resident.states else min(_bucket(len(chunks)), self.limits.step_tokens) - len(chunks)
             if state is not None:
                 state = np.concatenate([state, *[state[-1:]] * copies])
             result = self._replay([*chunks, *[chunks[-1]] * copies], state)
@@ -92,7 +96,7 @@ class TritonExecutor(TorchExecutor):
         key = Shape.of(chunks), None if state is None else state.shape
         if key not in self._recordings:
             result = super().run(chunks, state)  # this also compiles the kernels, which a recording cannot do
-            self._can_record = not self._latest_ops.used_host
+            self._can_record = not self.latest_ops.used_torch
             if self._can_record:
                 self._recordings[key] = self._record(chunks, state)
             return result
@@ -100,7 +104,8 @@ class TritonExecutor(TorchExecutor):
         recording.step.fill(chunks)
         if state is not None and recording.state is not None:
             recording.state.copy_(torch.from_numpy(state))
-        recording.graph.replay()
+        with self._slots.advancing(chunks):
+            recording.graph.replay()
         return torch.empty(recording.result.shape, dtype=torch.float32, pin_memory=True).copy_(recording.result).numpy()
 
     def _record(self, chunks: Sequence[Chunk], state: np.ndarray | None) -> Recording:

@@ -1,81 +1,154 @@
-"""The operations that have Triton kernels. The rest are the torch backend's."""
+"""The operations that have Triton kernels. The rest, and whatever `coverage` rules out, are the torch backend's."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from skerry.backends.torch.ops import TorchOps
-from skerry.backends.torch.weights import TorchWeights
-from skerry.backends.triton.kernels import attention, decoding, products, rows
+from skerry.backends.triton.kernels import attention, decoding, products, recurrent, rotation, rows
 from skerry.backends.triton.kernels.routing import Assignment, assign, route
 from skerry.backends.triton.resident import Resident
 from skerry.backends.triton.step import Step
 from skerry.executor import Chunk
-from skerry.ops import Feedforward, Heads, Linear, Norm, Routes, Routing
+from skerry.ops import Convolution, DeltaRule, Feedforward, Heads, Linear, Norm, Routes, Routing
+from skerry.ops.attention import LatentHeads
 from skerry.weights import Weight
 
+Operation = TypeVar("Operation", bound=Callable[..., Any])
 
-class TritonOps(TorchOps):
-    """None of these waits for the device or reads the chunks, except `on_host`, so a step can be recorded."""
 
-    def __init__(self, weights: TorchWeights, chunks: Sequence[Chunk], resident: Resident, step: Step) -> None:
-        super().__init__(weights, chunks)
+def _where_covered(operation: Operation) -> Operation:
+    @functools.wraps(operation)
+    def choose(ops: "TritonOps", *arguments: object, **named: object) -> object:
+        if all(map(ops.resident.covers, (*arguments, *named.values()))):
+            return operation(ops, *arguments, **named)
+        return ops.through_torch(operation.__name__, *arguments, **named)
+
+    return cast(Operation, choose)
+
+
+def _contiguous(result: Any) -> Any:
+    if isinstance(result, Routes):
+        return Routes(**{name: _contiguous(value) for name, value in vars(result).items()})
+    if isinstance(result, tuple):
+        return tuple(map(_contiguous, result))
+    return result.contiguous() if isinstance(result, Tensor) else result
+
+
+class TritonOps:
+    """No kernel waits for the device or reads the chunks, so a step can be recorded unless `used_torch`."""
+
+    def __init__(self, chunks: Sequence[Chunk], resident: Resident, step: Step) -> None:
         self.resident = resident
         self.step = step
-        self.used_host = False
+        self.used_torch: set[str] = set()  # the operations that did
+        self._torch = TorchOps(resident.shared_weights, chunks, resident.shared_cache, resident.shared_states)
         self._expected_norm: Norm | None = None
         self._last_sum: tuple[Tensor, Tensor] | None = None  # before and after the expected norm
 
+    def __getattr__(self, operation: str) -> Callable[..., Any]:
+        return functools.partial(self.through_torch, operation)
+
+    def through_torch(self, operation: str, *arguments: object, **named: object) -> Any:
+        self.used_torch.add(operation)
+        return _contiguous(getattr(self._torch, operation)(*arguments, **named))
+
+    @_where_covered
     def embed(self, table: Weight, scale: float) -> Tensor:
         return decoding.embed(self.resident.packed[table], self.step.tokens, float(scale))
 
+    @_where_covered
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm == self._expected_norm and self._last_sum and self._last_sum[0] is x:
             normed = self._last_sum[1]
         else:
-            normed = rows.add_and_norm(rows.Sum(x[:, None]), self.resident.gains[norm])[1]
-        self._expected_norm, self._last_sum = self.resident.next_norm.get(norm), None
+            runs = rows.Sum(x.view(-1, 1, norm.group or x.shape[1]))
+            normed = rows.add_and_norm(runs, self.resident.gain(norm))[1].view(x.shape)
+        self._expected_norm, self._last_sum = self.resident.next_norm.get(norm, self._expected_norm), None
         return normed
 
+    @_where_covered
     def add(self, x: Tensor, branch: Tensor, scale: float) -> Tensor:
         """A sum nearly always goes to the model's next norm, so the same kernel works that out as well."""
-        parts = rows.Sum(branch[:, None], base=x, scale=float(scale))
-        self._last_sum = rows.add_and_norm(parts, self._gain(self._expected_norm))
-        return self._last_sum[0]
+        norm = self._expected_norm
+        gain = self.resident.gain(norm) if norm and norm.weight.size == x.shape[1] else None
+        total, normed = rows.add_and_norm(rows.Sum(branch.view(x.shape)[:, None], base=x, scale=float(scale)), gain)
+        self._last_sum = (total, normed) if gain else None
+        return total
 
+    @_where_covered
+    def gate(self, x: Tensor, gates: Tensor, function: Literal["sigmoid", "silu"]) -> Tensor:
+        return rows.gate(x, gates, times_input={"sigmoid": False, "silu": True}[function])
+
+    @_where_covered
+    def split(self, x: Tensor, *widths: int) -> tuple[Tensor, ...]:
+        return self._torch.split(x, *widths)  # plain copies, which can be recorded
+
+    @_where_covered
+    def outputs(self, x: Tensor) -> Tensor:
+        return x if len(self.step.outputs) == len(x) else x.index_select(0, self.step.outputs)
+
+    @_where_covered
     def linear(self, x: Tensor, *linears: Linear) -> tuple[Tensor, ...]:
         return products.multiply(x, [self.resident.projections[linear] for linear in linears], self.resident.processors)
 
+    @_where_covered
     def feedforward(self, x: Tensor, feedforward: Feedforward) -> Tensor:
         return self._feed(x, feedforward, None)
 
+    @_where_covered
     def route(self, logits: Tensor, routing: Routing) -> Routes[Tensor]:
-        return Routes(routing, *route(logits, routing))
+        return Routes(routing, *route(logits, routing, self.resident.optional(routing.bias)))
 
+    @_where_covered
     def experts(self, x: Tensor, routes: Routes[Tensor], experts: Feedforward) -> Tensor:
         results = self._feed(x, experts, assign(routes.experts, routes.routing.experts))
         return rows.add_and_norm(rows.Sum(results.unflatten(0, routes.weights.shape), routes.weights))[0]
 
+    @_where_covered
     def rotate_and_cache(self, queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
         cache, turn = self.resident.caches[heads.cache], self.resident.turns[heads.rotation]
-        gains = self._gain(heads.query_norm), self._gain(heads.key_norm)
-        return attention.rotate_and_cache((queries, keys, values), cache, self.step, heads, gains, turn)
+        gains = self.resident.gain(heads.query_norm), self.resident.gain(heads.key_norm)
+        return rotation.rotate_and_cache((queries, keys, values), cache, self.step, heads, gains, turn)
 
+    @_where_covered
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
-        return attention.attend(queries, self.resident.caches[heads.cache], self.step, heads, self.resident.processors)
+        return self._attend(queries, None, heads)
 
-    def outputs(self, x: Tensor) -> Tensor:
-        return x if len(self.step.outputs) == len(x) else x.index_select(0, self.step.outputs)
+    @_where_covered
+    def attend_latent(self, queries: Tensor, compressed: Tensor, latent: LatentHeads) -> Tensor:
+        heads, resident, tokens = latent.heads, self.resident, len(queries)
+        cache, gain, turn = resident.caches[heads.cache], resident.gain(latent.norm), resident.turns[heads.rotation]
+        own, shared = rotation.cache_latent(queries, compressed, cache, self.step, heads, gain, turn)
+        # Each head has matrices of its own, as an expert does.
+        every_head = torch.arange(heads.queries, dtype=torch.int32, device=queries.device).repeat(tokens, 1)
+        assignment = assign(every_head, heads.queries)
 
-    def on_host(self, x: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-        self.used_host = True
-        return super().on_host(x, function).contiguous()
+        def expand(x: Tensor, weight: Weight) -> Tensor:
+            x = x.view(tokens * heads.queries, -1)
+            return products.multiply(x, [resident.expansion(weight)], resident.processors, assignment)[0]
 
-    def _gain(self, norm: Norm | None) -> rows.Gain | None:
-        return self.resident.gains[norm] if norm else None
+        mixed = self._attend(expand(own, latent.keys).view(tokens, -1), shared, heads)
+        return expand(mixed, latent.values).view(tokens, -1)
+
+    @_where_covered
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        taps, states = self.resident.floats(convolution.weight), self.resident.states[convolution.state]
+        return recurrent.convolve(x, taps, states, self.step, convolution)
+
+    @_where_covered
+    def delta_rule(self, inputs: Sequence[Tensor], decays: Tensor, strengths: Tensor, rule: DeltaRule) -> Tensor:
+        gates = decays, strengths, self.resident.floats(rule.rate), self.resident.floats(rule.decay_bias)
+        return recurrent.delta_rule(inputs, gates, self.resident.states[rule.state], self.step, rule)
+
+    def _attend(self, queries: Tensor, shared: Tensor | None, heads: Heads) -> Tensor:
+        cache, sinks = self.resident.caches[heads.cache], self.resident.optional(heads.sinks)
+        return attention.attend(queries, shared, cache, sinks, self.step, heads, self.resident.processors)
 
     def _feed(self, x: Tensor, parts: Feedforward, assignment: Assignment | None) -> Tensor:
         gate, up, down = (self.resident.projections[linear] for linear in (parts.gate, parts.up, parts.down))
-        (inner,) = products.multiply(x, (gate, up), self.resident.processors, assignment, gated=True)
+        (inner,) = products.multiply(x, (gate, up), self.resident.processors, assignment, parts.activation)
         return products.multiply(inner, (down,), self.resident.processors, assignment)[0]

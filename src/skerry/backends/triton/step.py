@@ -9,6 +9,7 @@ import torch
 from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.executor import Chunk
 
+CHUNK_FIELDS = 5
 _ALIGNMENT = 4  # in int32s; Triton compiles a kernel afresh for a pointer that is not on a 16-byte boundary
 
 
@@ -30,14 +31,16 @@ class Shape:
 class Step:
     def __init__(self, shape: Shape, context: int, device: torch.device) -> None:
         self.shape = shape
-        sizes = [shape.tokens] * 3 + [shape.outputs, 4 * shape.chunks, shape.chunks * pages_for(context)]
+        sizes = [shape.tokens] * 3 + [shape.outputs, CHUNK_FIELDS * shape.chunks, shape.chunks * pages_for(context)]
         self._starts = np.cumsum([0] + [size + -size % _ALIGNMENT for size in sizes]).tolist()
         self._buffer = torch.empty(self._starts.pop(), dtype=torch.int32, device=device)
         arrays = [self._buffer[start : start + size] for start, size in zip(self._starts, sizes, strict=True)]
         self.tokens, self.positions = arrays[:2]
         self.places = arrays[2]  # of each token in the cache: page * PAGE_TOKENS + offset
         self.outputs = arrays[3]  # the tokens that need logits
-        self.chunks = arrays[4]  # for each: its first token, its length, its start, its first entry in `pages`
+        self.chunks = arrays[
+            4
+        ]  # for each: its first token, its length, its start, its first entry in `pages`, its slot
         self.pages = arrays[5]
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
@@ -45,7 +48,7 @@ class Step:
         tokens, positions, places, outputs, table, pages = arrays
         for chunk in chunks:
             span = range(chunk.start, chunk.start + len(chunk.tokens))
-            table += len(tokens), len(span), chunk.start, len(pages)
+            table += len(tokens), len(span), chunk.start, len(pages), chunk.slot
             tokens.extend(chunk.tokens)
             positions += span
             places += (chunk.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in span)

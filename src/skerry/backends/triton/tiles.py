@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from skerry.backends.triton.packing import UNIT, Layout
+from skerry.backends.triton.coverage import UNIT
+from skerry.backends.triton.packing import Layout
 
 _SHARED_MEMORY = 96 << 10  # a little under what the RTX 30 and 40 series give a program
 _WORTH_REREADING = 1 << 26  # weights, over all tokens; beyond this the tensor cores win even for two tokens

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from skerry.backends.triton import packing
+from skerry.backends.triton import coverage, packing
 
-UNIT = tl.constexpr(packing.UNIT)
+UNIT = tl.constexpr(coverage.UNIT)
 PANEL = tl.constexpr(packing.PANEL)
 _EACH_BYTE = tl.constexpr(0x01010101)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -17,6 +17,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # already is that integer times 2^-149. The scale takes up all of that factor that it can without overflowing.
 _SHRINK = tl.constexpr(2.0**-48)
 _CODE_TO_SHRUNK = tl.constexpr(2.0 ** (149 - 48))
+_E4M3_TO_SHRUNK = tl.constexpr(2.0 ** (120 - 48))  # a float32's exponent is biased by 120 more
 
 
 @triton.constexpr_function
@@ -36,9 +37,11 @@ def fetch(packed, row, unit):
     for word in tl.static_range(tl.constexpr(L.words)):
         words += (tl.load(first_word + word * PANEL).to(tl.uint32, bitcast=True),)
     if packed.halves is not None:
-        block = panel * (L.units // L.block_units) + unit // L.block_units
+        block = panel * ((L.units + L.block_units - 1) // L.block_units) + unit // L.block_units
         for half in tl.static_range(HALVES):
             halves += (tl.load(packed.halves + (block * HALVES + half) * PANEL + lane),)
+        if packed.zeros is not None:
+            halves += (tl.load(packed.zeros + block * PANEL + lane),)
     if packed.scales is not None:
         scales += (tl.load(packed.scales + (panel * L.units + unit) * PANEL + lane),)
     return words, halves, scales
@@ -48,7 +51,9 @@ def fetch(packed, row, unit):
 def decode(stored, L: tl.constexpr):
     """Eight float32 quads [R, U, 2, 2], each four neighbouring columns of every unit, in order."""
     words, halves, scales = stored
-    if L.float_type == "":
+    if L.e4m3:
+        return _e4m3_quads(words, halves[0].to(tl.float32))
+    elif L.float_type == "":
         steps, lows = _steps_and_lows(halves, scales, L)
         return _integer_quads(words, steps, lows, L)
     else:
@@ -72,17 +77,31 @@ def _float_quads(words, L: tl.constexpr):
 
 
 @triton.jit
+def _e4m3_quads(words, scale):
+    step, quads = (scale * _E4M3_TO_SHRUNK)[:, :, None, None], ()
+    for quad in tl.static_range(8):
+        word = words[quad].to(tl.int32, bitcast=True)
+        on_top = tl.join(tl.join(word << 24, word << 8), tl.join(word << 16, word))
+        # The shift spreads the sign, and the mask, 0x87F00000, keeps one copy of it and the other seven bits.
+        quads += ((on_top >> 4 & -0x78100000).to(tl.float32, bitcast=True) * step,)
+    return quads
+
+
+@triton.jit
 def _steps_and_lows(halves, scales, L: tl.constexpr):
     """For each sub-block of a unit, the two numbers in weight = code * step + low."""
     if L.scale_bits:
         fields = scales[0].to(tl.int32)
     steps, lows = (), ()
     for _ in tl.static_range(tl.constexpr(L.sub_blocks)):
-        step = halves[0].to(tl.float32)
+        if L.d_type == "exponent":
+            step = (halves[0].to(tl.int32) << 23).to(tl.float32, bitcast=True) * 0.5
+        else:
+            step = halves[0].to(tl.float32)
         if L.scale_bits:
             step *= (fields & (1 << L.scale_bits) - 1).to(tl.float32) - L.scale_zero
             fields >>= L.scale_bits
-        low = step * -L.zero
+        low = step * -halves[1].to(tl.float32) if L.zero_points else step * -L.zero
         if L.min_sign:
             minimum = halves[1].to(tl.float32) * L.min_sign
             if L.min_bits:
@@ -161,18 +180,23 @@ def decode_tile(packed, row, unit):
     return tile * shortfall(L)
 
 
-@triton.jit
-def _embed(packed, tokens, out, scale, UNITS: tl.constexpr):
+@triton.jit(do_not_specialize=["count"])
+def _embed(packed, tokens, count, out, scale, TOKENS: tl.constexpr, UNITS: tl.constexpr):
     L: tl.constexpr = packed.layout.value
-    token, first = tl.program_id(0), tl.program_id(1) * UNITS
-    row = tl.load(tokens + token + tl.arange(0, 1))[:, None]
+    token, first = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1) * UNITS
+    row = tl.load(tokens + token, token < count, 0)
     tile = decode_tile(packed, row, first + tl.arange(0, UNITS)[None, :])
     column = first * UNIT + tl.arange(0, UNITS * UNIT)[None, :]
-    tl.store(out + token * L.columns + column, tile * scale, column < L.columns)
+    inside = (token < count) & (column < L.columns)
+    if packed.order is not None:
+        column = tl.load(packed.order + row // L.padded_rows * L.columns + column, inside, 0)
+    tl.store(out + token.to(tl.int64) * L.columns + column, tile * scale, inside)
 
 
 def embed(table: packing.Packed, tokens: torch.Tensor, scale: float) -> torch.Tensor:
-    layout, units = table.layout.value, 32
+    """Rows of any packed matrix, counted through its padded experts."""
+    layout, at_once, units = table.layout.value, 16, 8
     out = torch.empty(len(tokens), layout.columns, dtype=torch.float32, device=tokens.device)
-    _embed[len(tokens), triton.cdiv(layout.units, units)](table, tokens, out, scale, units, num_warps=1)
+    grid = triton.cdiv(len(tokens), at_once), triton.cdiv(layout.units, units)
+    _embed[grid](table, tokens, len(tokens), out, scale, at_once, units)
     return out

@@ -14,10 +14,12 @@ import triton
 import triton.language as tl
 
 from skerry.backends.triton.kernels.decoding import UNIT, decode, decode_tile, fetch, shortfall
+from skerry.backends.triton.kernels.inputs import is_particular, prepare
 from skerry.backends.triton.kernels.routing import Assignment
 from skerry.backends.triton.kernels.rows import to_halves
 from skerry.backends.triton.packing import Packed
 from skerry.backends.triton.tiles import dense_tile, grouped_tile, vector_tile
+from skerry.ops import Activation
 
 
 class Projection(NamedTuple):
@@ -26,6 +28,11 @@ class Projection(NamedTuple):
     packed: Packed
     bias: torch.Tensor | None
     scale: float
+
+
+class Operand(NamedTuple):
+    x: torch.Tensor
+    scales: torch.Tensor | None = None  # of the rows, if they are float16
 
 
 @triton.jit
@@ -55,24 +62,31 @@ def _times_matrix(packed, row, x, UNITS: tl.constexpr):
 
 
 @triton.jit
-def _project(projection, expert, row, x, x_scales, token, UNITS: tl.constexpr):
+def _project(projection, expert, row, operand, token, UNITS: tl.constexpr):
     """[rows, slots]. Rows and units past the matrix's edge wrap round, which spares the weights' loads a mask."""
     L: tl.constexpr = projection.packed.layout.value
     stacked = expert * L.padded_rows + row % L.padded_rows
-    if x_scales is None:
-        y = _times_vector(projection.packed, stacked, x + token * L.columns, UNITS)
+    if operand.scales is None:
+        y = _times_vector(projection.packed, stacked, operand.x + token * L.columns, UNITS)
     else:
-        y = _times_matrix(projection.packed, stacked, x + token.to(tl.int64) * L.columns, UNITS)
-        y *= tl.load(x_scales + token)[None, :]
+        y = _times_matrix(projection.packed, stacked, operand.x + token.to(tl.int64) * L.columns, UNITS)
+        y *= tl.load(operand.scales + token)[None, :]
     if projection.bias is not None:
         y += tl.load(projection.bias + expert * L.rows + row, row < L.rows)[:, None]
     return y * projection.scale
 
 
+@triton.jit
+def _activate(gate, up, ACTIVATION: tl.constexpr):
+    if ACTIVATION.limit is not None:
+        gate, up = tl.minimum(gate, ACTIVATION.limit), tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit)
+    return gate * tl.sigmoid(gate * ACTIVATION.sharpness) * (up + ACTIVATION.up_offset)
+
+
 @triton.jit(do_not_specialize=["slots"])
 def _products(
-    projections, outs, x, x_scales, slots, choices, members, counts,
-    GATED: tl.constexpr, SLOTS_PER_TOKEN: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
+    projections, outs, operands, slots, choices, members, counts, ACTIVATION: tl.constexpr,
+    SLOTS_PER_TOKEN: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
 ):  # fmt: skip
     """Programs are [the row tiles of every projection, slot tiles, experts if slots are grouped by expert]."""
     tile, expert, count = tl.program_id(0), tl.program_id(2), slots
@@ -89,9 +103,9 @@ def _products(
                     slot = tl.where(place < count, place, 0)
                 token = (first if SLOTS == 1 else slot) // SLOTS_PER_TOKEN
                 chosen = expert if choices is None else tl.load(choices + first)
-                y = _project(projections[part], chosen, row, x, x_scales, token, UNITS)
-                if GATED:
-                    y *= tl.sigmoid(y) * _project(projections[1], chosen, row, x, x_scales, token, UNITS)
+                y = _project(projections[part], chosen, row, operands[part], token, UNITS)
+                if ACTIVATION is not None:
+                    y = _activate(y, _project(projections[1], chosen, row, operands[1], token, UNITS), ACTIVATION)
                 rows = projections[part].packed.layout.value.rows
                 out = outs[part] + slot.to(tl.int64)[None, :] * rows + row[:, None]
                 tl.store(out, y, (row < rows)[:, None] & (place < count)[None, :])
@@ -103,13 +117,14 @@ def multiply(
     projections: Sequence[Projection],
     processors: int,
     assignment: Assignment | None = None,
-    gated: bool = False,
+    activation: Activation | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    """One launch for each projection of `x`, or if `gated` for silu(the first) * the second.
+    """One launch for each projection of `x`, or for the activation of the first and the second.
 
     With an assignment there is a result row for each slot, and `x` has a row for each token or for each slot.
     """
     layouts = [projection.packed.layout.value for projection in projections]
+    gated = activation is not None
     heights = [layout.rows for layout in layouts[: 1 if gated else None]]
     experts, choices, members, counts = assignment or (1, None, None, None)
     slots, grouped = len(x) if choices is None else choices.numel(), members is not None
@@ -122,13 +137,15 @@ def multiply(
         tile = vector_tile(layouts, slots * sum(heights), processors)
     else:
         tile = dense_tile(layouts, slots, gated, processors)
-    x, x_scales = (x, None) if tile.slots == 1 else to_halves(x)
+    particular = any(is_particular(projection.packed) for projection in projections)
+    inputs = [prepare(x, projection.packed, choices) for projection in projections] if particular else [x]
+    operands = tuple(Operand(rows) if tile.slots == 1 else Operand(*to_halves(rows)) for rows in inputs)
     # A busy expert's programs loop, since the host does not know which experts are busy.
     slot_tiles = triton.cdiv(min(slots, 2 * slots // experts + 1) if grouped else slots, tile.slots)
     grid = sum(triton.cdiv(rows, tile.rows) for rows in heights), slot_tiles, experts if grouped else 1
     _products[grid](
-        tuple(projections), outs, x, x_scales, slots, None if grouped else choices, members, counts,
-        gated, slots // len(x), tile.slots, tile.rows, tile.units,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+        tuple(projections), outs, operands if particular else operands * len(projections), slots,
+        None if grouped else choices, members, counts, activation, slots // len(inputs[0]),
+        tile.slots, tile.rows, tile.units, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     return outs

@@ -10,7 +10,8 @@ import triton.language as tl
 
 from skerry.ops import Routing
 
-_LOWEST = tl.constexpr(-3e38)
+_LOWEST = tl.constexpr(-1e38)
+_DROPPED = tl.constexpr(-2e38)
 
 
 class Assignment(NamedTuple):
@@ -23,28 +24,61 @@ class Assignment(NamedTuple):
 
 
 @triton.jit
-def _route(logits, choices, weights, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, BLOCK: tl.constexpr):
+def _in_kept_groups(merit, expert, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr):
+    group = tl.arange(0, GROUPS)
+    member = (expert // SIZE)[None, :] == group[:, None]
+    merits = tl.where(member, merit[None, :], -float("inf"))
+    total = tl.max(merits, 1)
+    if BEST == 2:
+        first = tl.min(tl.where(merits == total[:, None], expert[None, :], expert.shape[0]), 1)
+        total += tl.max(tl.where(expert[None, :] == first[:, None], -float("inf"), merits), 1)
+    ahead = (total[None, :] > total[:, None]) | (total[None, :] == total[:, None]) & (group[None, :] < group[:, None])
+    kept = tl.sum(ahead.to(tl.int32), 1) < KEPT
+    return tl.max((member & kept[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def _route(
+    logits, bias, choices, weights, scale, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr, GROUP_SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    logit = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0)
+    real = expert < EXPERTS
+    logit = tl.load(logits + token * EXPERTS + expert, real, -float("inf"))
+    if SIGMOID:
+        score = tl.sigmoid(logit)
+    else:
+        score = tl.exp(logit - tl.max(tl.where(logit > _LOWEST, logit, _LOWEST)))
+        score /= tl.sum(score)
+    merit = score if KEPT > 0 else logit
+    if bias is not None:
+        merit = score + tl.load(bias + expert, real, 0.0)
     # Even NaN must pick distinct experts that exist, since other kernels use them as addresses.
-    logit = tl.where(logit > _LOWEST, logit, _LOWEST)
+    merit = tl.where(real, tl.where(merit > _LOWEST, merit, _LOWEST), -float("inf"))
+    if KEPT > 0:
+        merit = tl.where(_in_kept_groups(merit, expert, GROUP_SIZE, GROUPS, KEPT, BEST) | ~real, merit, _DROPPED)
     rank = tl.full((BLOCK,), ACTIVE, tl.int32)
-    left = tl.where(expert < EXPERTS, logit, -float("inf"))
-    largest = tl.max(left)
     for place in tl.static_range(ACTIVE):
-        best = tl.min(tl.where(left == tl.max(left), expert, BLOCK))
+        best = tl.min(tl.where(merit == tl.max(merit), expert, BLOCK))
         rank = tl.where(expert == best, place, rank)
-        left = tl.where(expert == best, -float("inf"), left)
-    share = tl.exp(tl.where(rank < ACTIVE, logit - largest, -float("inf")))
+        merit = tl.where(expert == best, -float("inf"), merit)
+    if NORMALIZE:
+        score /= tl.sum(tl.where(rank < ACTIVE, score, 0.0)) + 1e-20
     tl.store(choices + token * ACTIVE + rank, expert, rank < ACTIVE)
-    tl.store(weights + token * ACTIVE + rank, share / tl.sum(share), rank < ACTIVE)
+    tl.store(weights + token * ACTIVE + rank, score * scale, rank < ACTIVE)
 
 
-def route(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+def route(logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     weights = logits.new_empty(len(logits), routing.active)
     choices = torch.empty_like(weights, dtype=torch.int32)
-    block = triton.next_power_of_2(routing.experts)
-    _route[(len(logits),)](logits, choices, weights, routing.experts, routing.active, block, num_warps=1)
+    groups = routing.groups
+    count, kept, best = (groups.count, groups.kept, groups.best) if groups else (1, 0, 0)
+    _route[(len(logits),)](
+        logits, bias, choices, weights, float(routing.scale), routing.experts, routing.active,
+        routing.scores == "sigmoid", routing.normalize, routing.experts // count, triton.next_power_of_2(count),
+        kept, best, triton.next_power_of_2(routing.experts), num_warps=1,
+    )  # fmt: skip
     return choices, weights
 
 

@@ -25,13 +25,15 @@ class Gain(NamedTuple):
     epsilon: float
 
 
-def _block_and_warps(width: int) -> tuple[int, int]:
+def block_and_warps(width: int) -> tuple[int, int]:
     block = triton.next_power_of_2(width)
     return block, min(16, max(1, block // 128))
 
 
 @triton.jit
-def _add_and_norm(parts, total, gain, normed, TERMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _add_and_norm(
+    parts, total, gain, normed, TERMS: tl.constexpr, RUNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     x = tl.full((BLOCK,), 0, tl.float32)
@@ -42,19 +44,38 @@ def _add_and_norm(parts, total, gain, normed, TERMS: tl.constexpr, WIDTH: tl.con
     if parts.base is not None:
         x += tl.load(parts.base + token * WIDTH + column, inside, 0.0)
     if gain is not None:
-        y = x * tl.load(gain.weight + column, inside, 0.0) * tl.rsqrt(tl.sum(x * x) / WIDTH + gain.epsilon)
+        weight = tl.load(gain.weight + token % RUNS * WIDTH + column, inside, 0.0)
+        y = x * weight * tl.rsqrt(tl.sum(x * x) / WIDTH + gain.epsilon)
         tl.store(normed + token * WIDTH + column, y, inside)
     tl.store(total + token * WIDTH + column, x, inside)
 
 
 def add_and_norm(parts: Sum, gain: Gain | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sum, and the sum after the norm if there is one."""
+    """The sum, and the sum after the norm if there is one. A gain that is wider than a row serves rows in turn."""
     tokens, terms, width = parts.terms.shape
     total = parts.terms.new_empty(tokens, width)
     normed = total if gain is None else torch.empty_like(total)
-    block, warps = _block_and_warps(width)
-    _add_and_norm[(tokens,)](parts, total, gain, normed, terms, width, block, num_warps=warps)
+    block, warps = block_and_warps(width)
+    runs = gain.weight.numel() // width if gain else 1
+    _add_and_norm[(tokens,)](parts, total, gain, normed, terms, runs, width, block, num_warps=warps)
     return total, normed
+
+
+@triton.jit
+def _gate(x, gates, out, TIMES_INPUT: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, inside = token * WIDTH + column, column < WIDTH
+    logit = tl.load(gates + token * (WIDTH // RUN) + column // RUN, inside, 0.0)
+    factor = logit * tl.sigmoid(logit) if TIMES_INPUT else tl.sigmoid(logit)
+    tl.store(out + at, tl.load(x + at, inside, 0.0) * factor, inside)
+
+
+def gate(x: torch.Tensor, gates: torch.Tensor, times_input: bool) -> torch.Tensor:
+    """x * sigmoid(gates), or x * gates * sigmoid(gates)"""
+    out, width = torch.empty_like(x), x.shape[1]
+    block, warps = block_and_warps(width)
+    _gate[(len(x),)](x, gates, out, times_input, width // gates.shape[1], width, block, num_warps=warps)
+    return out
 
 
 @triton.jit
@@ -75,6 +96,6 @@ def _to_halves(x, halves, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 def to_halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     halves, scales = torch.empty_like(x, dtype=torch.float16), x.new_empty(len(x))
-    block, warps = _block_and_warps(x.shape[1])
+    block, warps = block_and_warps(x.shape[1])
     _to_halves[(len(x),)](x, halves, scales, x.shape[1], block, num_warps=max(1, warps // 4))
     return halves, scales
