@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +24,7 @@ from skerry.api.benchmarking import Workload, tokens_per_second, warm_up
 from skerry.api.capacity import size_text
 from skerry.api.inspection import Inspection, inspect
 from skerry.backends.cpu.ceilings import Ceilings, measure_ceilings
+from skerry.checkpoints import open_checkpoint
 from skerry.cli.reports import show_table
 from skerry.engine import Sampler
 
@@ -158,18 +159,22 @@ def main() -> None:
     peers = [Peer.at(path.resolve(), arguments.model, facts.threads) for path in arguments.peers]
     if len({peer.name for peer in peers}) < len(peers):
         peers = [replace(peer, name=f"{peer.name} #{number}") for number, peer in enumerate(peers, 1)]
-    log("timing start-up")
-    start_up = start_up_rows(arguments.model, facts.threads, arguments.rounds)
-    ceilings = measure_ceilings(facts.threads)
+    start_up = []
+    if open_checkpoint(arguments.model).metadata.get("tokenizer.chat_template"):  # a random model has none
+        log("timing start-up")
+        start_up = start_up_rows(arguments.model, facts.threads, arguments.rounds)
+    before = measure_ceilings(facts.threads)
     table = [["tokens/s", "Skerry", *(cell for peer in peers for cell in (peer.name, "ratio")), "limit", "reached"]]
     with skerry.load(arguments.model, threads=facts.threads) as model:
-        for name in arguments.workloads:
-            ours, theirs = race(model, peers, name, arguments.rounds)
-            row, most = [name, f"{ours:.1f}"], limit(WORKLOADS[name], facts, ceilings)
-            for peer in peers:
-                row += [f"{theirs[peer]:.1f}", f"{ours / theirs[peer]:.2f}"] if peer in theirs else ["-", "-"]
-            table.append([*row, f"{most:.0f}", f"{ours / most:.0%}"])
+        results = {name: race(model, peers, name, arguments.rounds) for name in arguments.workloads}
         sampling = [sampling_row(model, name) for name in SAMPLINGS]
+    # A neighbour can only lower a ceiling, so the better of two distant readings is the truer.
+    ceilings = Ceilings(*map(max, astuple(before), astuple(measure_ceilings(facts.threads))))
+    for name, (ours, theirs) in results.items():
+        row, most = [name, f"{ours:.1f}"], limit(WORKLOADS[name], facts, ceilings)
+        for peer in peers:
+            row += [f"{theirs[peer]:.1f}", f"{ours / theirs[peer]:.2f}"] if peer in theirs else ["-", "-"]
+        table.append([*row, f"{most:.0f}", f"{ours / most:.0%}"])
     print(f"{arguments.model.name}, {facts.threads} threads, medians of {arguments.rounds} rounds\n")
     show_table(table, left_columns=1)
     print()
