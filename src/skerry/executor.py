@@ -42,6 +42,12 @@ class Executor(Protocol):
         raised, its sequences can only start again at 0.
         """
 
+    def fired_experts(self) -> list[np.ndarray]:
+        """For each layer with experts, how many tokens of the latest step went to each. Empty if it does not count.
+
+        Any thread may ask at any time, and during a step gets some layers of the step before.
+        """
+
     def close(self) -> None:
         """Give back threads and memory."""
 

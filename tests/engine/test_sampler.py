@@ -6,6 +6,7 @@ from transformers.generation import logits_process
 from skerry import SkerryError
 from skerry.backends.cpu.vector import runnable
 from skerry.engine import Sampler, Sampling
+from skerry.engine.logprobs import logprobs
 
 DRAWS = 6000
 
@@ -99,3 +100,42 @@ def test_logits_that_are_not_numbers_are_an_error(temperature, place, value):
     logits[place] = value
     with pytest.raises(SkerryError, match="NaN or infinite"):
         draw(logits, [0], Sampling(temperature=temperature), 1)
+
+
+@pytest.mark.parametrize("repetition", [1, 1.3])
+def test_presence_frequency_and_bias_follow_openais_formula_over_the_answer_alone(repetition):
+    rng, bias = np.random.default_rng(0), {3: -100, 69: 1.5, 0: 0.25}
+    sampling = Sampling(repetition, presence_penalty=0.7, frequency_penalty=0.3, logit_bias=bias, temperature=0)
+    sampler, tokens = Sampler(sampling, 70), list(range(0, 70, 2)) * 2
+    for _ in range(200):
+        logits, counts = rng.standard_normal(70, np.float32), np.bincount(tokens[70:], minlength=70)
+        penalize = logits_process.RepetitionPenaltyLogitsProcessor(float(repetition))
+        scores = (
+            penalize(torch.tensor([tokens]), torch.tensor(logits)[None])[0].numpy() - 0.3 * counts - 0.7 * (counts > 0)
+        )
+        scores[list(bias)] += list(bias.values())
+        tokens.append(sampler.choose(logits, tokens))
+        assert tokens[-1] == scores.argmax()
+
+
+@pytest.mark.parametrize("words", [2, 3, 5])
+def test_a_mask_applies_before_the_cuts_and_may_have_any_length(words):
+    logits, allowed = np.arange(70, dtype=np.float32) / 70, np.zeros(32 * words, bool)
+    allowed[[0, 31, 32, 63]] = True
+    allowed[70:] = True
+    mask, sampler = np.packbits(allowed, bitorder="little").view(np.int32)[None], Sampler(Sampling(top_k=3, seed=0), 70)
+    assert {sampler.choose(logits, [0] * position, mask) for position in range(1, 100)} == {31, 32, 63}
+    assert Sampler(Sampling(temperature=0), 70).choose(logits, [0], mask) == 63
+    with pytest.raises(SkerryError, match="allows no next token"):
+        sampler.choose(logits, [0], np.zeros(words, np.int32))
+
+
+@pytest.mark.parametrize(("vocabulary", "alternatives"), [(5, 20), (64, 0), (301, 1), (49155, 20)])
+def test_log_probabilities_are_those_of_torch(vocabulary, alternatives):
+    logits = 5 * np.random.default_rng(0).standard_normal(vocabulary, np.float32)
+    logits[1], logits[-1] = -np.inf, logits.max() + 1
+    expected = torch.tensor(logits).double().log_softmax(0)
+    best = expected.topk(min(alternatives, vocabulary - 1))
+    chosen, top = logprobs(logits, 2, alternatives)
+    assert [token for token, _ in top] == best.indices.tolist()
+    assert [chosen, *dict(top).values()] == pytest.approx([expected[2].item(), *best.values.tolist()], abs=1e-5)

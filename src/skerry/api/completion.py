@@ -1,10 +1,10 @@
 """An answer, piece by piece and whole."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from skerry.engine import Engine, Generation
+from skerry.engine import Engine, Generation, Logprobs
 from skerry.engine.requests import FinishReason
 from skerry.text import Detokenizer
 
@@ -13,6 +13,7 @@ class Piece(NamedTuple):
     text: str  # may be empty: for an end token, part of a character, or what could begin a stop string
     token: int
     finish_reason: FinishReason | None  # set on the last piece
+    logprobs: Logprobs | None = None  # if they were asked for
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,15 @@ class Completion:
     tokens: list[int]  # all that were generated, those included
     finish_reason: FinishReason
     prompt_tokens: int
+    logprobs: list[Logprobs] = field(default_factory=list)  # of each token, if they were asked for
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which were not computed again
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece], prompt_tokens: int) -> "Completion":
+    def of(cls, pieces: Sequence[Piece], prompt_tokens: int, cached_tokens: int = 0) -> "Completion":
         reason = pieces[-1].finish_reason if pieces else None
         text = "".join(piece.text for piece in pieces)
-        return cls(text, [piece.token for piece in pieces], reason or "length", prompt_tokens)
+        logprobs = [piece.logprobs for piece in pieces if piece.logprobs]
+        return cls(text, [piece.token for piece in pieces], reason or "length", prompt_tokens, logprobs, cached_tokens)
 
 
 class Stream(Iterator[Piece]):
@@ -37,6 +41,11 @@ class Stream(Iterator[Piece]):
         self.prompt_tokens = len(request.tokens)
         self.ended = request.finished
         self._started = False
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the cache. Known from the first piece on."""
+        return self.request.reused
 
     def start(self) -> None:
         if not self._started:
@@ -51,7 +60,7 @@ class Stream(Iterator[Piece]):
             self._engine.wait((self.request,))
             if self.ended:  # closed by another thread
                 raise StopIteration
-            token, reason = self.request.take()
+            token, reason, logprobs = self.request.take()
             text = ""
             if detokenizer := self._detokenizer:
                 text = "" if reason == "stop" else detokenizer.push(token)
@@ -62,7 +71,7 @@ class Stream(Iterator[Piece]):
             raise
         if reason:
             self.close()
-        return Piece(text, token, reason)
+        return Piece(text, token, reason, logprobs)
 
     def close(self) -> None:
         self.ended = True

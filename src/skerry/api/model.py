@@ -7,13 +7,14 @@ from typing import Self, Unpack
 
 import numpy as np
 
+from skerry.api.batching import Batch
 from skerry.api.capacity import BATCH_SEQUENCES
 from skerry.api.completion import Completion, Piece, Stream
 from skerry.api.devices import Device
 from skerry.api.options import GenerationOptions, Settings, check_options
 from skerry.api.prompts import Ids, Messages, Prompts
 from skerry.cache.layout import PAGE_TOKENS
-from skerry.engine import Engine, Generation, Sampler, Scoring
+from skerry.engine import Constraint, Engine, Generation, Sampler, Scoring, Statistics
 from skerry.errors import SkerryError
 from skerry.text import Detokenizer, Text, Tokenizer
 
@@ -80,13 +81,17 @@ class Model:
         finally:
             request.cancel()
 
-    def stream(self, prompt: str | Ids, **options: Unpack[GenerationOptions]) -> Stream:
+    def stream(
+        self, prompt: str | Ids, *, constraint: Constraint | None = None, **options: Unpack[GenerationOptions]
+    ) -> Stream:
         """Continue a text or a list of ids, one piece for each token."""
-        return self._stream(self._prompts.plain(prompt), self._settings(options))
+        return self._stream(self._prompts.plain(prompt), self._settings(options), constraint)
 
-    def generate(self, prompt: str | Ids, **options: Unpack[GenerationOptions]) -> Completion:
+    def generate(
+        self, prompt: str | Ids, *, constraint: Constraint | None = None, **options: Unpack[GenerationOptions]
+    ) -> Completion:
         """Continue a text or a list of ids."""
-        return _complete(self.stream(prompt, **options))
+        return _complete(self.stream(prompt, constraint=constraint, **options))
 
     def stream_chat(
         self, messages: Messages, tools: Messages | None = None, **options: Unpack[GenerationOptions]
@@ -106,41 +111,57 @@ class Model:
             raise SkerryError("generate_batch takes a list of prompts. For one prompt, use generate.")
         settings = self._settings(options)
         waiting = deque(enumerate(self._prompts.batch(prompts)))
-        running: dict[int, tuple[Stream, list[Piece]]] = {}
+        running: dict[Stream, tuple[int, list[Piece]]] = {}
         done: dict[int, Completion] = {}
-        try:
+        with closing(self.batch()) as batch:
             while waiting or running:
                 while waiting and len(running) < BATCH_SEQUENCES:
                     index, ids = waiting.popleft()
-                    running[index] = self._stream(ids, settings), []
-                    running[index][0].start()
-                if unfinished := [stream.request for stream, _ in running.values() if not stream.ended]:
-                    self._engine.wait(unfinished)
-                for index, (stream, pieces) in list(running.items()):
-                    while stream.request.results and not stream.ended:
-                        pieces.append(next(stream))
-                    if stream.ended:
-                        done[index] = Completion.of(pieces, stream.prompt_tokens)
-                        del running[index]
-        finally:
-            for stream, _ in running.values():
-                stream.close()
+                    stream = self._stream(ids, settings)
+                    running[stream] = index, []
+                    batch.add(stream)
+                for stream, piece in batch.step():
+                    if isinstance(piece, SkerryError):
+                        raise piece
+                    running[stream][1].append(piece)
+                for stream in [stream for stream in running if stream.ended]:
+                    index, pieces = running.pop(stream)
+                    done[index] = Completion.of(pieces, stream.prompt_tokens, stream.cached_tokens)
         return [done[index] for index in sorted(done)]
+
+    def batch(self) -> Batch:
+        """For one thread to drive any number of streams, a step at a time."""
+        self._engine.check_open()
+        return Batch(self._engine)
+
+    def statistics(self) -> Statistics:
+        """Pages, sequences and running totals. Any thread may ask, and it does not wait for a step."""
+        return self._engine.statistics()
+
+    def fired_experts(self) -> list[np.ndarray]:
+        """For each layer with experts, how many tokens of the latest step went to each one. Any thread may ask.
+
+        It is empty for a dense model, and on backends other than the CPU's own.
+        """
+        return self._engine.check_open().fired_experts()
 
     def _settings(self, options: GenerationOptions) -> Settings:
         self._engine.check_open()
         return check_options(options, self._text.sampling_defaults)
 
-    def _stream(self, ids: list[int], settings: Settings, continues_chat: bool = False) -> Stream:
+    def _stream(
+        self, ids: list[int], settings: Settings, constraint: Constraint | None = None, continues_chat: bool = False
+    ) -> Stream:
         tokenizer = self.tokenizer if settings.stop else self._text.tokenizer
         detokenizer = Detokenizer(tokenizer, ids, settings.stop) if tokenizer else None
         room = self.context - len(ids)
         most = room if settings.max_tokens is None else min(settings.max_tokens, room)
         end_tokens = frozenset() if settings.ignore_eos else self._text.end_tokens
-        request = Generation(ids, Sampler(settings.sampling, self.vocabulary), most, end_tokens, continues_chat)
+        sampler = Sampler(settings.sampling, self.vocabulary)
+        request = Generation(ids, sampler, most, end_tokens, continues_chat, constraint, settings.logprobs)
         return Stream(self._engine, request, detokenizer)
 
 
 def _complete(stream: Stream) -> Completion:
     with closing(stream):
-        return Completion.of(list(stream), stream.prompt_tokens)
+        return Completion.of(list(stream), stream.prompt_tokens, stream.cached_tokens)

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from skerry.engine import Sampling
 from skerry.engine.arguments import check_keywords, whole_number
+from skerry.engine.logprobs import MOST_ALTERNATIVES
 from skerry.errors import SkerryError
 
 _SAMPLING = tuple(field.name for field in fields(Sampling))
@@ -24,6 +25,10 @@ class GenerationOptions(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None  # how many alternatives to give with each token's log probability
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Settings:
     max_tokens: int | None
     stop: tuple[str, ...]
     ignore_eos: bool
+    logprobs: int | None
 
 
 def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = MappingProxyType({})) -> Settings:
@@ -46,4 +52,5 @@ def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = Mapp
         whole_number("max_tokens", given["max_tokens"], 0) if "max_tokens" in given else None,
         stop,
         bool(given.get("ignore_eos")),
+        whole_number("logprobs", given["logprobs"], 0, MOST_ALTERNATIVES) if "logprobs" in given else None,
     )

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from skerry.engine.requests import Request
+from skerry.engine.requests import Generation, Request
 from skerry.engine.scheduler import Scheduler
+from skerry.engine.statistics import Statistics
 from skerry.errors import SkerryError
 from skerry.executor import Executor
 
@@ -23,6 +24,7 @@ class Engine:
         self._step_ended = threading.Condition(self._lock)
         self._stepper: int | None = None  # the thread that is in a step
         self._stepper_process = 0
+        self._steps = self._computed = self._generated = 0
 
     def check_open(self) -> Executor:
         executor = self._executor
@@ -36,29 +38,42 @@ class Engine:
 
     def wait(self, requests: Collection[Request[Any]]) -> None:
         """Return once one of `requests` has a result or is cancelled. At least one must have more to give."""
+        while not self.advance(requests):
+            pass
+
+    def advance(self, requests: Collection[Request[Any]]) -> bool:
+        """True if one of `requests` has a result or is cancelled. If not, run one step or wait out another thread's."""
+        executor = self.check_open()
+        for request in requests:
+            if request.results or request.cancelled:
+                return True
         me = threading.get_ident()
-        while True:
-            executor = self.check_open()
-            for request in requests:
-                if request.results or request.cancelled:
-                    return
-            try:
+        try:
+            with self._lock:
+                if self._stepper not in (None, me):
+                    if self._stepper_process != os.getpid():
+                        raise SkerryError("This process was forked while the model was generating. Load it again.")
+                    self._step_ended.wait()
+                    return False
+                self._stepper_process, self._stepper = os.getpid(), me
+            if self._executor:  # it may have been closed since the check
+                self._step(executor)
+            return False
+        finally:
+            if self._stepper == me:
                 with self._lock:
-                    if self._stepper not in (None, me):
-                        if self._stepper_process != os.getpid():
-                            raise SkerryError("This process was forked while the model was generating. Load it again.")
-                        self._step_ended.wait()
-                        continue
-                    self._stepper_process, self._stepper = os.getpid(), me
-                if self._executor:  # it may have been closed since the check
-                    self._step(executor)
-            finally:
-                if self._stepper == me:
-                    with self._lock:
-                        self._stepper = None
-                        self._step_ended.notify_all()
-                    if self._executor is None:
-                        self.close()
+                    self._stepper = None
+                    self._step_ended.notify_all()
+                if self._executor is None:
+                    self.close()
+
+    def statistics(self) -> Statistics:
+        """Never waits, so during another thread's step the numbers may be a step apart."""
+        scheduler = self.scheduler
+        held, running, waiting = scheduler.census()
+        return Statistics(
+            self.limits.pages - held, held, 0, running, waiting, self._steps, self._computed, 0, self._generated, 0
+        )
 
     def close(self) -> None:
         """Waits for the step in progress, if any. Requests that are still open then fail."""
@@ -81,11 +96,14 @@ class Engine:
                 for request, _ in step:
                     request.cached = 0  # a step that is cut short leaves recurrent state half updated
             logits = executor.run([chunk for _, chunk in step])
+            self._steps += 1
             row = 0
             for request, chunk in step:
+                self._computed += len(chunk.tokens)
                 if chunk.outputs:
                     try:
                         request.accept(logits[row : row + chunk.outputs])
+                        self._generated += isinstance(request, Generation)
                     except SkerryError as error:
                         request.fail(error)
                     row += chunk.outputs

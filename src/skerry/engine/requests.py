@@ -3,15 +3,26 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Set
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
+from skerry.engine.logprobs import Logprobs, logprobs
 from skerry.engine.sampler import Sampler, not_a_number
 from skerry.errors import SkerryError
 
 Result = TypeVar("Result")
 FinishReason = Literal["stop", "length"]
+
+
+class Constraint(Protocol):
+    """Limits what one answer may be. Whichever thread runs a step calls it. If it raises, only its request fails."""
+
+    def mask(self) -> np.ndarray | None:
+        """32-bit words in which bit `id % 32` of word `id // 32` allows an id to come next. None allows them all."""
+
+    def advance(self, token: int) -> None:
+        """Is told each token of the answer but the last, in order, before the next `mask`."""
 
 
 class Request(ABC, Generic[Result]):
@@ -27,6 +38,7 @@ class Request(ABC, Generic[Result]):
         self.pages: list[int] = []
         self.slot: int | None = None  # of recurrent state
         self.cached = 0  # leading tokens whose keys and values are in `pages`, and which the state has seen
+        self.reused = 0  # tokens of the prompt that it found in the cache
         self.answered = 0  # leading tokens whose logits are not needed, or no longer
 
     @abstractmethod
@@ -48,23 +60,34 @@ class Request(ABC, Generic[Result]):
         return result
 
 
-class Generation(Request[tuple[int, FinishReason | None]]):
-    """Each result is a token, with the reason if it is the last."""
+class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
+    """Each result is a token, the reason if it is the last, and with `alternatives` its log probabilities."""
 
     lookahead = 4
 
     def __init__(
-        self, prompt: list[int], sampler: Sampler, max_tokens: int, end_tokens: Set[int], continues_chat: bool = False
+        self,
+        prompt: list[int],
+        sampler: Sampler,
+        max_tokens: int,
+        end_tokens: Set[int],
+        continues_chat: bool = False,
+        constraint: Constraint | None = None,
+        alternatives: int | None = None,
     ) -> None:
         super().__init__(prompt, continues_chat)
         self.answered = len(prompt) - 1
         self.finished = not max_tokens
         self._sampler, self._end_tokens = sampler, end_tokens
+        self._constraint, self._alternatives = constraint, alternatives
+        self._constrained: int | None = len(prompt)  # tokens that the constraint has seen; None while it takes one
         self._last_position = len(prompt) + max_tokens - 1
 
     def accept(self, logits: np.ndarray) -> None:
         position = len(self.tokens)
-        token = self._sampler.choose(logits[0], self.tokens)
+        mask = None if self._constraint is None else self._mask(self._constraint)
+        token = self._sampler.choose(logits[0], self.tokens, mask)
+        likelihood = None if self._alternatives is None else logprobs(logits[0], token, self._alternatives)
         reason: FinishReason | None = None
         if token in self._end_tokens:
             reason, self.finished = "stop", True
@@ -73,7 +96,21 @@ class Generation(Request[tuple[int, FinishReason | None]]):
         # CPython raises KeyboardInterrupt only at calls and loops, so with one call, last, this is all or nothing.
         self.tokens += (token,)
         self.answered = position
-        self.results.append((token, reason))
+        self.results.append((token, reason, likelihood))
+
+    def _mask(self, constraint: Constraint) -> np.ndarray | None:
+        if self._constrained is None:
+            raise SkerryError("An interrupt left this answer's constraint halfway through a token. Ask again.")
+        try:
+            if self._constrained < len(self.tokens):
+                self._constrained = None
+                constraint.advance(self.tokens[-1])
+                self._constrained = len(self.tokens)
+            return constraint.mask()
+        except SkerryError:
+            raise
+        except Exception as error:
+            raise SkerryError(f"The constraint on the answer failed: {error!r}") from error
 
 
 class Scoring(Request[np.ndarray]):

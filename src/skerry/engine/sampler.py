@@ -4,13 +4,14 @@ import functools
 import math
 import random
 from array import array
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from skerry.backends.cpu.vector import InstructionSet, Native, best_instruction_set, compile_kernel
 from skerry.engine.arguments import check_number, whole_number
-from skerry.engine.sampler_kernel import WIDTH, Settings, choose_token
+from skerry.engine.sampler_kernel import NOTHING_ALLOWED, WIDTH, Settings, choose_token
 from skerry.errors import SkerryError
 
 _COLDEST = 1e-30  # keeps 1 / temperature within float32
@@ -21,6 +22,9 @@ class Sampling:
     """Applied in the order of the fields. Each default turns its stage off."""
 
     repetition_penalty: float = 1.0  # on every token of the prompt and of the answer so far
+    presence_penalty: float = 0.0  # subtracted once for a token that is in the answer so far, as OpenAI has it
+    frequency_penalty: float = 0.0  # subtracted for each time that it is there
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     temperature: float = 1.0  # 0 takes the likeliest token
     top_k: int = 0
     top_p: float = 1.0
@@ -29,6 +33,12 @@ class Sampling:
 
     def __post_init__(self) -> None:
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        if not isinstance(self.logit_bias, Mapping):
+            raise SkerryError(f"logit_bias must map token ids to numbers, not be {type(self.logit_bias).__name__}.")
+        for bias in self.logit_bias.values():
+            check_number("A value in logit_bias", bias, -100, 100)
         check_number("temperature", self.temperature, 0)
         whole_number("top_k", self.top_k, 0)
         check_number("top_p", self.top_p, 0, 1)
@@ -49,13 +59,25 @@ class Sampler:
         self._kernel = _kernel(isa)
         self._vocabulary = vocabulary
         self._history = array("i")
-        self._penalizes = sampling.repetition_penalty != 1
-        self._takes_largest = sampling.temperature == 0 and not self._penalizes
+        self._prompt_tokens: int | None = None
+        self._penalizes = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (
+            1,
+            0,
+            0,
+        )
+        self._takes_largest = sampling.temperature == 0 and not self._penalizes and not sampling.logit_bias
+        biased = [whole_number("A token id in logit_bias", token, 0, vocabulary - 1) for token in sampling.logit_bias]
+        self._biases = np.array(biased, np.int32), np.array(list(sampling.logit_bias.values()), np.float32)
         self._scratch = np.empty(math.ceil(vocabulary / WIDTH + 1) * WIDTH, np.float32)
         self._settings = Settings.pack(
             vocabulary=vocabulary,
             scratch=self._scratch[-self._scratch.ctypes.data // 4 % WIDTH :],  # no load straddles a cache line
             penalty=float(sampling.repetition_penalty),
+            presence_penalty=float(sampling.presence_penalty),
+            frequency_penalty=float(sampling.frequency_penalty),
+            biases=len(biased),
+            biased_tokens=self._biases[0],
+            bias_values=self._biases[1],
             coldness=1 / max(float(sampling.temperature), _COLDEST),
             greedy=int(sampling.temperature == 0),
             top_k=sampling.top_k if sampling.top_k < vocabulary else 0,
@@ -65,9 +87,14 @@ class Sampler:
         )
         self._address = self._settings.ctypes.data
 
-    def choose(self, logits: np.ndarray, tokens: list[int]) -> int:
-        """The token to follow `tokens`, which are valid ids and only grow between calls. `logits` is left as it is."""
-        if self._takes_largest:  # on cold caches, several times quicker than the kernel and its copy
+    def choose(self, logits: np.ndarray, tokens: list[int], mask: np.ndarray | None = None) -> int:
+        """The token to follow `tokens`: valid ids, which are the prompt at the first call and only grow after it.
+
+        `logits` is left as it is. `mask` is a `Constraint`'s.
+        """
+        if self._prompt_tokens is None:
+            self._prompt_tokens = len(tokens)
+        if self._takes_largest and mask is None:  # on cold caches, several times quicker than the kernel and its copy
             token = int(logits.argmax())  # the first NaN, if there is one
             if not math.isfinite(logits[token]):
                 raise not_a_number()
@@ -77,10 +104,21 @@ class Sampler:
             raise ValueError(f"expected {self._vocabulary} logits, not {row.shape}")
         if self._penalizes:
             self._history.extend(tokens[len(self._history) :])
-        token = self._kernel(self._address, row, len(tokens), *self._history.buffer_info())
+        allowed = 0 if mask is None else self._whole_mask(mask)
+        history = self._history.buffer_info()[0] if self._penalizes else 0
+        token = self._kernel(self._address, row, len(tokens), self._prompt_tokens, allowed, history)
+        if token == NOTHING_ALLOWED:
+            raise SkerryError("The constraint on the answer allows no next token. Check its schema or grammar.")
         if token < 0:
             raise not_a_number()
         return token
+
+    def _whole_mask(self, mask: np.ndarray) -> np.ndarray:
+        """A tokenizer may have fewer ids than the model has logits, or more."""
+        words = np.zeros(math.ceil(self._vocabulary / WIDTH), np.int32)
+        given = mask.reshape(-1).view(np.int32)[: len(words)]
+        words[: len(given)] = given
+        return words
 
 
 def not_a_number() -> SkerryError:

@@ -12,7 +12,8 @@ from skerry.backends.cpu import vector
 from skerry.backends.cpu.vector import Kernel, Pointer, Record, Type, Value, exp, f32, i32, i64, maximum, minimum, where
 
 WIDTH = 32  # lanes on every instruction set, so that sums have one order and a seed has one meaning
-_FAINTEST = -80.0  # a log weight below this counts as zero, which keeps slow subnormals out of the sums
+FAINTEST = -80.0  # a log weight below this counts as zero, which keeps slow subnormals out of the sums
+NOT_A_NUMBER, NOTHING_ALLOWED = -1, -2
 _BISECTIONS = 40
 _u64 = Type("unsigned", 64)
 
@@ -21,6 +22,11 @@ class Settings(Record):
     vocabulary = vector.integer()
     scratch = vector.address(f32)  # the vocabulary, rounded up to WIDTH
     penalty = vector.real()
+    presence_penalty = vector.real()
+    frequency_penalty = vector.real()
+    biases = vector.integer()
+    biased_tokens = vector.address(i32)
+    bias_values = vector.address(f32)
     coldness = vector.real()  # 1 / temperature
     greedy = vector.integer()
     top_k = vector.integer()
@@ -47,6 +53,25 @@ class _Scores:
         (self.values + last_row).store(self.k.constant(f32[WIDTH], -math.inf))
         with self.k.loop(last_row, self.count) as i:
             self.values[i] = logits[i]
+
+    def adjust(self, settings: Settings, logits: Pointer, history: Pointer, prompt: Value, seen: Value) -> None:
+        """Apply the penalties and biases. `history` has `seen` tokens, and the answer starts at `prompt`."""
+        k = self.k
+        with k.loop(seen) as i:
+            logit = logits[history[i]]  # from the original, so a token that occurs twice is penalised once
+            logit = where(logit < 0, logit * settings.penalty, logit / settings.penalty)
+            self.values[history[i]] = logit - where(i >= prompt, settings.presence_penalty, 0.0)
+        with k.loop(prompt, seen) as i:
+            self.values[history[i]] -= settings.frequency_penalty
+        with k.loop(settings.biases) as i:
+            self.values[settings.biased_tokens[i]] += settings.bias_values[i]
+
+    def keep_allowed(self, mask: Pointer) -> None:
+        """One word of the mask is one row."""
+        lanes = self.k.constant(i32[WIDTH], range(WIDTH))
+        with self.k.loop(0, self.count, WIDTH) as start:
+            allowed = (mask[start // WIDTH] >> lanes & 1).differs(0)
+            (self.values + start).store(where(allowed, (self.values + start).load(WIDTH), -math.inf))
 
     def largest(self) -> Value:
         """Infinite if any score is NaN."""
@@ -86,8 +111,8 @@ class _Scores:
         sums = self.k.variable(f32[WIDTH])
         with self.rows() as row:
             scaled = (row.load(WIDTH) - top) * coldness
-            kept = (row.load(WIDTH) >= threshold) & (scaled > _FAINTEST)
-            weights = where(kept, exp(maximum(scaled, _FAINTEST)), 0.0)
+            kept = (row.load(WIDTH) >= threshold) & (scaled > FAINTEST)
+            weights = where(kept, exp(maximum(scaled, FAINTEST)), 0.0)
             row.store(weights)
             sums.value = sums.value + weights
         return sums.value
@@ -133,23 +158,27 @@ def _random_bits(key: Value, counter: Value) -> Value:
 
 
 def choose_token(k: Kernel) -> None:
-    """Gives the token, or -1 if a logit is NaN or the largest is infinite."""
+    """Gives the token, NOTHING_ALLOWED, or NOT_A_NUMBER if a logit is NaN or the largest is infinite."""
     settings, logits, position = Settings(k.pointer()), k.pointer(f32), k.integer()
-    history, remembered = k.pointer(i32), k.integer()
+    prompt, mask, history = k.integer(), k.pointer(i32), k.pointer(i32)  # each address is 0 where it is not needed
     scores = _Scores(k, settings)
     scores.copy(logits)
-    with k.loop(remembered) as i:
-        logit = logits[history[i]]  # from the original, so a token that occurs twice is penalised once
-        scores.values[history[i]] = where(logit < 0, logit * settings.penalty, logit / settings.penalty)
-    top = scores.largest()
-    with k.when(abs(top).equals(math.inf)):
-        k.give(-1)
+    scores.adjust(settings, logits, history, prompt, where(history.address.differs(0), position, 0))
+    largest = vector.Variable(scores.largest())
+    with k.when(abs(largest.value).equals(math.inf)):
+        k.give(NOT_A_NUMBER)
+    with k.when(mask.address.differs(0)):
+        scores.keep_allowed(mask)
+        largest.value = scores.largest()
+    top = largest.value
+    with k.when(top.equals(-math.inf)):
+        k.give(NOTHING_ALLOWED)
     with k.when(settings.greedy.differs(0)):
         k.give(scores.first_equal_to(top))
 
     threshold = k.variable(f32, -math.inf)
     with k.when(settings.top_k > 0):
-        threshold.value = scores.threshold(settings.top_k, top, top + _FAINTEST / settings.coldness)
+        threshold.value = scores.threshold(settings.top_k, top, top + FAINTEST / settings.coldness)
     sums = vector.Variable(scores.exponentiate(top, settings.coldness, threshold.value))
     nucleus = sums.value.sum() * settings.top_p
     floor = vector.Variable(settings.min_p)

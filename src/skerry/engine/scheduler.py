@@ -63,6 +63,12 @@ class Scheduler:
                 tokens_left, outputs_left = tokens_left - (end - start), outputs_left - outputs
         return step
 
+    def census(self) -> tuple[int, int, int]:
+        """Pages held, and sequences running and waiting."""
+        live = [request for request in {*self._requests, *self._arrivals.copy()} if not request.finished]
+        running = sum(bool(request.pages) for request in live)
+        return sum(len(request.pages) for request in live), running, len(live) - running
+
     def recover(self) -> None:
         """Put the accounts right after an exception, wherever it struck."""
         holders = [*self._requests, self._last_chat] if self._last_chat else self._requests

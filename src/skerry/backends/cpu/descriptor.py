@@ -33,6 +33,11 @@ class RowSet:
     def dense(cls, capacity: int) -> "RowSet":
         return cls(capacity, -(-capacity // MAX_TOKENS))
 
+    def rows_by_expert(self, experts: int) -> np.ndarray:
+        groups = self.groups[: self.group_count[0]]
+        expert, count = (groups[:, Group.names.index(name)] for name in ("expert", "count"))
+        return np.bincount(expert, count, experts).astype(np.int64)
+
     def resize(self, count: int) -> None:
         if count != self.count[0]:
             self.count[0] = -1  # so that Ctrl-C cannot leave the groups of one count beside another

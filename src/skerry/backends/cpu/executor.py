@@ -55,7 +55,7 @@ class CpuExecutor:
         result = decoder.forward(recorder, blocks, self._state)
         self._result_width = result.width
         self._program, self._result = recorder.finish(result)
-        self._lookups = recorder.lookups
+        self._lookups, self._sorted_choices = recorder.lookups, recorder.sorted_choices
         self._weights.load(self._team)
 
     def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
@@ -72,6 +72,9 @@ class CpuExecutor:
                 buffer.array(found.shape[1])[:] = found
             self._program.run(self._team, int(self._step.tokens.count[0]))
         return self._result.array(self._result_width)
+
+    def fired_experts(self) -> list[np.ndarray]:
+        return [choices.rows_by_expert(experts) for experts, choices in self._sorted_choices]
 
     def close(self) -> None:
         if self._team.close.alive:

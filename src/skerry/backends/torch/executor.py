@@ -42,6 +42,9 @@ class TorchExecutor:
             x = None if state is None else torch.tensor(state, dtype=torch.float32, device=self.weights.device)
             return self.decoder.forward(self.step_ops(chunks), self.blocks, x).numpy(force=True)
 
+    def fired_experts(self) -> list[np.ndarray]:
+        return []
+
     def close(self) -> None:
         self.weights.clear()
         self.cache.clear()

@@ -42,6 +42,7 @@ class ExpertRecorder(ProductRecorder):
             slot_count=slots.count,
         )
         self._calls.append(Call(compile_kernel(self._isa, sort_by_expert, total, active), arguments, counter(1)))
+        self.sorted_choices.append((total, slots))
         y = self._feedforward(x, slots, slot_tokens, experts)
         return Tensor(
             x.rows, y.width, deferred=RowPass(x.rows, y.width, self._plain(y), places, self._plain(routes.weights))

@@ -19,6 +19,7 @@ class Tape:
     def __init__(self, isa: InstructionSet, step: Descriptor, weights: PackedWeights, cache: PagedCache) -> None:
         self._isa, self._step, self._weights, self._cache = isa, step, weights, cache
         self._calls: list[Call | HostCall | RowPass] = []
+        self.sorted_choices: list[tuple[int, RowSet]] = []  # of each layer with experts, after their number
         self.lookups: list[tuple[NgramLookup, Buffer]] = []  # each fills its buffer before a step's native call
 
     def input(self, width: int) -> Tensor:
