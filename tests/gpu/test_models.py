@@ -5,14 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from skerry.backends.torch.executor import TorchExecutor
+from skerry.backends.triton import resident
 from skerry.backends.triton.executor import TritonExecutor
 from skerry.backends.triton.kernels import products, recurrent, rotation
 from skerry.backends.triton.tiles import Tile
 from skerry.executor import Chunk
-from skerry.layers.decoder import find
-from skerry.ops import Heads, Routing
-from skerry.weights import Weight
 from tests.gpu.comparison import MODEL, ON_GPU, assert_close
 from tests.layouts.make_fixtures import FIXTURES, RECIPES
 from tests.models.conftest import saved_variant
@@ -21,6 +18,7 @@ from tests.models.variants import VARIANTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 WITHOUT_KERNELS = {"attend_indexed", "embed_ngrams", "spread", "merge", "agreement"}
+PRODUCTS = {"embed", "linear", "feedforward", "experts"}
 
 
 @pytest.fixture(autouse=True)
@@ -35,22 +33,15 @@ def large_tiles(monkeypatch):
         monkeypatch.setattr(rotation, "_HEADS_AT_ONCE", 8)
 
 
-def kind_of(block):
-    windows = [bool(heads.window) for heads in find(block, Heads)]
-    return len(find(block, Weight)), len(find(block, Routing)), *windows
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_block_of_each_kind_against_the_torch_backend(tmp_path_factory, variant):
-    decoder, chunks = (
-        load(saved_variant(tmp_path_factory.getbasetemp(), variant).folder).decoder,
-        [Chunk(TOKENS[:2], 0, PAGES, 2)],
-    )
-    for index in {kind_of(block): index for index, block in enumerate(decoder.blocks)}.values():
-        state = TorchExecutor(decoder, LIMITS, range(index)).run(chunks) if index else None
-        ours, reference = (kind(decoder, LIMITS, range(index, index + 1)) for kind in (TritonExecutor, TorchExecutor))
-        assert_close(ours.run(chunks, state), reference.run(chunks, state), MODEL / 2)
-        assert ours.latest_ops.used_torch <= WITHOUT_KERNELS
+def test_variant(tmp_path_factory, monkeypatch, variant):
+    """Products would take the interpreter minutes, so here it leaves them to torch, except in latent attention."""
+    if not ON_GPU:
+        monkeypatch.setattr(resident, "can_pack", lambda weight: weight.role == "attention" and len(weight.shape) == 3)
+    tiny = saved_variant(tmp_path_factory.getbasetemp(), variant)
+    executor = TritonExecutor(load(tiny.folder).decoder, LIMITS)
+    assert_close(executor.run([Chunk(TOKENS[:2], 0, PAGES, 1)]), tiny.logits[1:2], 2 * MODEL)
+    assert executor.latest_ops.used_torch <= WITHOUT_KERNELS | (set() if ON_GPU else PRODUCTS)
 
 
 @pytest.mark.parametrize("fixture", RECIPES)

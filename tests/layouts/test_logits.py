@@ -23,4 +23,5 @@ def test_logits(fixture, backend):
     # Activations are rounded to int8 per 32 on the CPU, where the layout does not say how. Any rounding can tip a
     # router or a later rounding, so a few tokens may be further off.
     rounds_freely = backend == "cpu" and "fp8" not in fixture and "w8a8" not in fixture
+    rounds_freely |= backend == "triton" and "w8a8" in fixture  # float16 operands tip roundings in every token
     assert np.quantile(errors, 0.8) < (0.03 if rounds_freely else 0.002)
