@@ -4,6 +4,8 @@ import pytest
 
 from skerry.backends.cpu.kernels.activations import TokenBytes, encoding_for
 from skerry.backends.cpu.kernels.attention import attend
+from skerry.backends.cpu.kernels.attention_items import AttentionShape
+from skerry.backends.cpu.kernels.centres import place_centres
 from skerry.backends.cpu.kernels.embedding import embed
 from skerry.backends.cpu.kernels.matmul import matmul
 from skerry.backends.cpu.kernels.preparation import Preparation, prepare
@@ -15,11 +17,13 @@ from skerry.backends.cpu.kernels.rows import RowSteps, rows
 from skerry.backends.cpu.kernels.scheduling import follow, lead
 from skerry.backends.cpu.kernels.tiles import layout_of
 from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
+from skerry.cache.codes import CodedHead
 from skerry.formats import FORMATS, GGUF_FORMATS
 from skerry.ops import Activation, ExpertGroups, Routing
 from tests.cpu.test_grouped_products import CASES
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+CODES = CodedHead.in_four_bits(80, 80, centred=True, turning=True)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +41,10 @@ def test_every_kernel_compiles(foreign):
         (route, Routing(60, 4, "sigmoid", groups=ExpertGroups(4, 2, 2)), True),
         (sort_by_expert, 60, 4),
         (rotate_and_cache, RotationShape(3, 80, 19, True, True, True)),
-        (attend, 3, 80, 16),
+        (attend, AttentionShape(3, 80, 16)),
+        (rotate_and_cache, RotationShape(3, 80, 19, True, True, True, codes=CODES)),
+        (place_centres, CODES, 19, True, True),
+        (attend, AttentionShape(3, 80, 16, codes=CODES, pairs=19)),
         (lead,),
         (follow,),
     ]:

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
-PAGE_TOKENS = 64
+from skerry.cache.codes import PAGE_TOKENS as PAGE_TOKENS
+from skerry.cache.codes import CodedHead, Codes
+
 CACHE_FORMATS = ("f16", "q8", "q4")
 
 
@@ -25,6 +27,7 @@ class KeysAndValues:
     latent: int | None = None  # if set, a value is the first this many channels of its key, and is not stored again
     index: IndexKeys | None = None
     format: str = "f16"
+    biased_keys: bool = False  # if so, a quantized cache allows for keys that lie far from zero
 
     @property
     def value_size(self) -> int:
@@ -36,8 +39,23 @@ class KeysAndValues:
         return 1 if self.latent else 2, self.heads, self.head_size
 
     @property
+    def codes(self) -> CodedHead | None:
+        """None for float16. Indexed attention reads a few tokens from each of many pages, and so has no centres."""
+        if self.format == "f16":
+            return None
+        key_size, turning = self.head_size - (self.latent or 0), self.biased_keys and not self.index
+        if self.format == "q4":
+            return CodedHead.in_four_bits(key_size, self.value_size, not self.index, turning)
+        return CodedHead(Codes(key_size, 8), Codes(self.value_size, 8), centred=turning, turning=turning)
+
+    @property
+    def entry_bytes(self) -> int:
+        codes = self.codes
+        return self.heads * codes.bytes_per_token if codes else 2 * math.prod(self.entry_shape)
+
+    @property
     def bytes_per_token(self) -> int:
-        return 2 * math.prod(self.entry_shape) + (4 * self.index.size if self.index else 0)
+        return self.entry_bytes + (4 * self.index.size if self.index else 0)
 
 
 def pages_for(tokens: int) -> int:

@@ -1,11 +1,11 @@
 """Attention over the paged cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
-from skerry.cache.layout import KeysAndValues
+from skerry.cache.layout import PAGE_TOKENS, KeysAndValues
 from skerry.ops.rows import Norm, T
 from skerry.weights import Weight
 
@@ -23,6 +23,11 @@ class Rotation:
         angles = positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)
         turns = np.exp(1j * angles.astype(np.float64)) * self.magnitude
         return np.stack((turns.real, turns.imag), 1).astype(np.float32)
+
+    def page_table(self) -> np.ndarray:
+        """A `table` that keeps lengths: turns to each token of a page, to the next page, then the tokens' mean turn."""
+        turns = replace(self, magnitude=1.0).table(np.arange(PAGE_TOKENS + 1))
+        return np.concatenate((turns, turns[:PAGE_TOKENS].mean(0, keepdims=True)))
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Index:
 
 class AttentionOps(Protocol[T]):
     def rotate_and_cache(self, queries: T, keys: T, values: T, heads: Heads) -> T:
-        """Norm and rotate queries and keys, cache keys and values (saturating at float16), and return the queries."""
+        """Norm and rotate queries and keys, cache keys and values in the cache's format, and return the queries."""
 
     def attend(self, queries: T, heads: Heads) -> T:
         """Causal attention of each token over its own sequence's cache."""

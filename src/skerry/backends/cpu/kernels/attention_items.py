@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from skerry.backends.cpu.kernels.pages import Paged, transpose, values_after
+from skerry.backends.cpu.kernels.pages import Paged, copy_words
 from skerry.backends.cpu.kernels.scheduling import Workspace
 from skerry.backends.cpu.vector import (
     Kernel,
@@ -17,7 +17,9 @@ from skerry.backends.cpu.vector import (
     minimum,
     real,
     u16,
+    u32,
 )
+from skerry.cache.codes import CodedHead
 from skerry.cache.layout import PAGE_TOKENS
 
 
@@ -28,6 +30,9 @@ class AttentionShape:
     span_tokens: int
     latent: int | None = None  # if set, there is one cached head, and queries and outputs have a row for each head
     block_tokens: int | None = None  # if set, an item is one token, which reads the blocks that it chose
+    codes: CodedHead | None = None  # None for float16
+    pairs: int = 0  # how keys are rotated, where their centre turns
+    interleaved: bool = False
 
     @property
     def value_size(self) -> int:
@@ -53,14 +58,7 @@ class Attend(Paged):
     chosen = address()  # for each token, the numbers of its blocks in order, the unfinished one last
     chosen_stride = integer()
     most_chosen = integer()  # whole blocks
-
-
-@dataclass(frozen=True)
-class Page:
-    keys: Pointer  # [channel, token]
-    values: Pointer  # [token, a key's channels]
-    after_keys: Pointer | None = None  # what to prefetch while they are read
-    after_values: Pointer | None = None
+    page_turns = address(u32)  # see `turns_as_words`
 
 
 class Item:
@@ -86,32 +84,24 @@ class Item:
             return (buffer + (head * self._stage.tokens[0] + token) * stride).cast(f32)
         return (buffer + token * stride).cast(f32) + head * self._shape.key_size
 
-    def page(self, space: Workspace, number: Value, filled: Value) -> Page:
-        shape, size = self._shape, self._shape.key_size
-        if shape.block_tokens:
-            gathered = self._gather(space, number * PAGE_TOKENS, filled, shape.block_tokens)
-            return Page(self._transposed(space, gathered, filled), values_after(gathered, size))
-        stored, following = (
-            self._stage.keys(self._span.pages[page], 0 if shape.latent else self._head, size)
+    def page_and_next(self, number: Value, words: int) -> tuple[Pointer, Pointer]:
+        """The head's part of a page, and of the page to prefetch."""
+        head = 0 if self._shape.latent else self._head
+        this, following = (
+            self._stage.head(self._span.pages[page], head, words)
             for page in (number, minimum(number + 1, self.last_page))
         )
-        if shape.latent:
-            return Page(self._transposed(space, stored, filled), stored, after_values=following)
-        return Page(stored, values_after(stored, size), values_after(stored, size), following)
+        return this, following
 
-    def _transposed(self, space: Workspace, keys: Pointer, filled: Value) -> Pointer:
-        target = space.take(u16, self._shape.key_size * PAGE_TOKENS)
-        transpose(self._k, keys, target, filled, self._shape.key_size)
-        return target
-
-    def _gather(self, space: Workspace, start: Value, filled: Value, block_tokens: int) -> Pointer:
-        k, stage, size = self._k, self._stage, self._shape.key_size
-        page, chosen = space.take(u16, 2 * size * PAGE_TOKENS), (stage.chosen + self._first * stage.chosen_stride)
+    def gather(self, space: Workspace, number: Value, filled: Value, words: int, parts: dict[int, int]) -> Pointer:
+        """A page of chosen tokens. `parts` has the start of each array in a head's part, and a token's words in it."""
+        k, stage, block_tokens = self._k, self._stage, self._shape.block_tokens
+        assert block_tokens
+        page, chosen = space.take(u16, words), (stage.chosen + self._first * stage.chosen_stride).cast(i32)
         with k.loop(filled) as slot:
-            block, within = (start + slot) // block_tokens, (start + slot) % block_tokens
-            key = stage.token(self._span, chosen.cast(i32)[block].to(i64) * block_tokens + within, self._head, size)
-            for half in (0, size * PAGE_TOKENS):
-                for channel in range(0, size, 2 * k.isa.lanes):
-                    lanes = min(2 * k.isa.lanes, size - channel)
-                    (page + slot * size + (half + channel)).store((key + (half + channel)).load(lanes))
+            place = number * PAGE_TOKENS + slot
+            position = chosen[place // block_tokens].to(i64) * block_tokens + place % block_tokens
+            source = stage.head(self._span.pages[position // PAGE_TOKENS], self._head, words)
+            for start, count in parts.items():
+                copy_words(k, source + start + position % PAGE_TOKENS * count, page + start + slot * count, count)
         return page

@@ -6,8 +6,8 @@ needs again: a sequence that resumes inside the block writes that token anew.
 
 from dataclasses import dataclass
 
+from skerry.backends.cpu.kernels.heads import copy_normed, rotate
 from skerry.backends.cpu.kernels.pages import Paged, Span
-from skerry.backends.cpu.kernels.rotation import copy_normed, rotate
 from skerry.backends.cpu.kernels.rows import padded, vectors
 from skerry.backends.cpu.kernels.scheduling import WORKSPACE_BYTES, Workspace
 from skerry.backends.cpu.vector import (

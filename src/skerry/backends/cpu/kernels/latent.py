@@ -4,12 +4,15 @@ Its products have a matrix for each head. They run on the matmul stage with head
 all the step's tokens for head 0, then all for head 1.
 """
 
+from skerry.backends.cpu.kernels.codes import CodeWriter
+from skerry.backends.cpu.kernels.heads import copy_normed, rotate
 from skerry.backends.cpu.kernels.matmul import Group
 from skerry.backends.cpu.kernels.pages import Paged
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
-from skerry.backends.cpu.kernels.rotation import copy_normed, rotate
 from skerry.backends.cpu.kernels.rows import vectors
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, i64, integer, real, to_half
+from skerry.cache.codes import CodedHead
+from skerry.cache.layout import PAGE_TOKENS
 
 
 class ByHead(Paged):
@@ -35,6 +38,7 @@ class CacheLatent(ByHead):
     compressed = address()
     compressed_stride = integer()
     turns = address(f32)  # [position, 2, pairs]
+    page_turns = address(f32)
     norm = address(f32)
     epsilon = real()
 
@@ -61,7 +65,9 @@ def join_heads(k: Kernel, heads: int, size: int) -> None:
         copy_normed(k, source, target, size, None)
 
 
-def cache_latent(k: Kernel, heads: int, own: int, latent: int, shared: int, pairs: int, interleaved: bool) -> None:
+def cache_latent(
+    k: Kernel, heads: int, own: int, latent: int, shared: int, pairs: int, interleaved: bool, codes: CodedHead | None
+) -> None:
     """One item is one span: cache its tokens, and put each query's shared channels after its absorbed ones."""
     stage = CacheLatent(k.pointer())
     _, span = stage.head_and_span(k.integer())
@@ -77,6 +83,12 @@ def cache_latent(k: Kernel, heads: int, own: int, latent: int, shared: int, pair
         copy_normed(k, source, key, latent, (stage.norm, stage.epsilon))
         copy_normed(k, source + latent, key + latent, shared, None)
         rotate(k, key + latent, turns, pairs, interleaved)
-        stored = stage.token(span, position, 0, latent + shared)
-        for channel, lanes in vectors(k, latent + shared):
-            (stored + channel).store(to_half((key + channel).load(lanes)))
+        if codes:
+            page = stage.head(span.pages[position // PAGE_TOKENS], 0, codes.page_words)
+            writer = CodeWriter(k, codes, page, position % PAGE_TOKENS)
+            writer.key(key + latent, stage.page_turns, pairs, interleaved, by_token=False)
+            writer.value(key)
+        else:
+            stored = stage.token(span, position, 0, latent + shared)
+            for channel, lanes in vectors(k, latent + shared):
+                (stored + channel).store(to_half((key + channel).load(lanes)))

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from skerry.backends.cpu.kernels.codes import CodeWriter
+from skerry.backends.cpu.kernels.heads import copy_normed, rotate
 from skerry.backends.cpu.kernels.pages import Paged, values_after
-from skerry.backends.cpu.kernels.rows import inverse_rms, vectors
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, fma, integer, real, to_half, u16
+from skerry.backends.cpu.kernels.rows import vectors
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, integer, real, to_half, u16
+from skerry.cache.codes import CodedHead
 from skerry.cache.layout import PAGE_TOKENS
 
 
@@ -17,6 +20,7 @@ class RotationShape:
     query_norm: bool
     key_norm: bool
     keys_by_token: bool = False
+    codes: CodedHead | None = None
 
 
 class Rotate(Paged):
@@ -29,6 +33,7 @@ class Rotate(Paged):
     output = address()
     output_stride = integer()
     turns = address(f32)  # [position, 2, pairs]
+    page_turns = address(f32)
     query_norm = address(f32)
     query_epsilon = real()
     key_norm = address(f32)
@@ -39,7 +44,7 @@ def rotate_and_cache(k: Kernel, shape: RotationShape) -> None:
     """One item is one cached head, with its query heads, for one span."""
     stage, size = Rotate(k.pointer()), shape.head_size
     head, span = stage.head_and_span(k.integer())
-    key, halves = k.scratch(f32, size), k.scratch(u16, size)
+    key = k.scratch(f32, size)
     with k.loop(span.count) as offset:
         token, position = span.first + offset, span.position + offset
         turns = stage.turns + position * (2 * shape.pairs)
@@ -52,36 +57,22 @@ def rotate_and_cache(k: Kernel, shape: RotationShape) -> None:
         copy_normed(k, source, key, size, (stage.key_norm, stage.key_epsilon) if shape.key_norm else None)
         rotate(k, key, turns, shape.pairs, shape.interleaved)
 
-        keys, place = stage.keys(span.pages[position // PAGE_TOKENS], head, size), position % PAGE_TOKENS
         value = (stage.values + token * stage.values_stride).cast(f32) + head * size
-        for channel, lanes in vectors(k, size):
-            ((keys + place * size if shape.keys_by_token else halves) + channel).store(
-                to_half((key + channel).load(lanes))
-            )
-            (values_after(keys, size) + place * size + channel).store(to_half((value + channel).load(lanes)))
-        if not shape.keys_by_token:
-            with k.loop(size) as channel:
-                keys[channel * PAGE_TOKENS + place] = halves[channel]
+        page, place = span.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+        if shape.codes:
+            writer = CodeWriter(k, shape.codes, stage.head(page, head, shape.codes.page_words), place)
+            writer.key(key, stage.page_turns, shape.pairs, shape.interleaved, by_token=shape.keys_by_token)
+            writer.value(value)
+        else:
+            _store_halves(k, shape, key, value, stage.keys(page, head, size), place)
 
 
-def copy_normed(k: Kernel, source: Pointer, target: Pointer, size: int, norm: tuple[Pointer, Value] | None) -> None:
-    factors = norm and (inverse_rms(k, source, size, norm[1]), norm[0])
+def _store_halves(k: Kernel, shape: RotationShape, key: Pointer, value: Pointer, keys: Pointer, place: Value) -> None:
+    size = shape.head_size
+    halves = keys + place * size if shape.keys_by_token else k.scratch(u16, size)
     for channel, lanes in vectors(k, size):
-        x = (source + channel).load(lanes)
-        (target + channel).store(x * factors[0] * (factors[1] + channel).load(lanes) if factors else x)
-
-
-def rotate(k: Kernel, head: Pointer, turns: Pointer, pairs: int, interleaved: bool) -> None:
-    for pair, lanes in vectors(k, pairs):
-        cosine, sine = (turns + pair).load(lanes), (turns + pairs + pair).load(lanes)
-        if interleaved:
-            both = (head + pair * 2).load(2 * lanes)
-            x, y = both[0::2], both[1::2]
-        else:
-            x, y = (head + pair).load(lanes), (head + pairs + pair).load(lanes)
-        x, y = fma(x, cosine, -(y * sine)), fma(y, cosine, x * sine)
-        if interleaved:
-            (head + pair * 2).store(x.take([i // 2 + i % 2 * lanes for i in range(2 * lanes)], y))
-        else:
-            (head + pair).store(x)
-            (head + pairs + pair).store(y)
+        (halves + channel).store(to_half((key + channel).load(lanes)))
+        (values_after(keys, size) + place * size + channel).store(to_half((value + channel).load(lanes)))
+    if not shape.keys_by_token:
+        with k.loop(size) as channel:
+            keys[channel * PAGE_TOKENS + place] = halves[channel]

@@ -1,13 +1,14 @@
 """Records attention over the paged cache."""
 
-import math
-from dataclasses import astuple
+import functools
+from dataclasses import replace
 
 import numpy as np
 
 from skerry.backends.cpu.descriptor import RowSet
 from skerry.backends.cpu.kernels.attention import SECTION_TOKENS, attend
 from skerry.backends.cpu.kernels.attention_items import Attend, AttentionShape
+from skerry.backends.cpu.kernels.centres import Centre, place_centres, turns_as_words
 from skerry.backends.cpu.kernels.index import (
     MOST_BLOCKS,
     Choose,
@@ -45,13 +46,16 @@ class AttentionRecorder(ProductRecorder):
             heads.query_norm is not None,
             heads.key_norm is not None,
             keys_by_token=heads.cache.index is not None,
+            codes=heads.cache.codes,
         )
+        self._place_centres(keys, 0, heads)
         arguments = Arguments(
             Rotate,
             queries=self._plain(queries),
             keys_in=self._plain(keys),
             values=self._plain(values),
             output=self._plain(rotated),
+            page_turns=self._page_turns(heads),
             turns=self._turns(rotation),
             **_norm_slots(heads.query_norm, heads.key_norm),
             **self._cache.slots(heads.cache),
@@ -82,8 +86,10 @@ class AttentionRecorder(ProductRecorder):
         )
         self._multiply(spread, rows.in_order, [Linear(latent.keys)], [absorbed], None)
 
+        self._place_centres(compressed, rank, heads)
         arguments = Arguments(
             CacheLatent,
+            page_turns=self._page_turns(heads),
             compressed=self._plain(compressed),
             turns=self._turns(rotation),
             norm=latent.norm.weight.floats(),
@@ -91,7 +97,7 @@ class AttentionRecorder(ProductRecorder):
             **between(queries, absorbed),
             **self._cache.slots(heads.cache),
         )
-        sizes = count, own, rank, shared, len(rotation.frequencies), rotation.interleaved
+        sizes = count, own, rank, shared, len(rotation.frequencies), rotation.interleaved, heads.cache.codes
         self._calls.append(Call(compile_kernel(self._isa, cache_latent, *sizes), arguments, self._step.span_count))
 
         group = max(size for size in range(1, _LATENT_GROUP + 1) if count % size == 0)
@@ -115,7 +121,7 @@ class AttentionRecorder(ProductRecorder):
         chosen = self._plain(self._new(queries.rows, blocks + 1, np.int32))
         arguments = Arguments(
             Choose,
-            offset=2 * math.prod(cache.entry_shape) * PAGE_TOKENS,
+            offset=cache.entry_bytes * PAGE_TOKENS,
             queries=self._plain(index_queries),
             new_keys=self._plain(index_keys),
             turns=self._turns(rotation),
@@ -135,6 +141,11 @@ class AttentionRecorder(ProductRecorder):
     def _attend(
         self, queries: Tensor, output: Tensor, heads: Heads, shape: AttentionShape, **slots: Argument
     ) -> Tensor:
+        codes, rotation = heads.cache.codes, heads.rotation
+        shape = replace(shape, codes=codes)
+        if codes and codes.turning:
+            shape = replace(shape, pairs=len(rotation.frequencies), interleaved=rotation.interleaved)
+            slots["page_turns"] = turns_as_words(rotation)
         arguments = Arguments(
             Attend,
             queries=self._plain(queries),
@@ -149,12 +160,36 @@ class AttentionRecorder(ProductRecorder):
             **self._cache.slots(heads.cache),
         )
         items = heads.queries * shape.span_tokens // shape.most_rows
-        kernel = compile_kernel(self._isa, attend, *astuple(shape))
+        kernel = compile_kernel(self._isa, attend, shape)
         self._calls.append(Call(kernel, arguments, self._step.span_sections, items))
         return output
 
+    def _place_centres(self, keys: Tensor, first_channel: int, heads: Heads) -> None:
+        codes, rotation = heads.cache.codes, heads.rotation
+        if not (codes and codes.centred):
+            return
+        arguments = Arguments(
+            Centre,
+            runs=self._step.runs,
+            keys_in=self._plain(keys),
+            first_channel=first_channel,
+            heads=heads.cache.heads,
+            turns=self._turns(rotation),
+            page_turns=self._page_turns(heads),
+            **_norm_slots(None, heads.key_norm),
+            **self._cache.slots(heads.cache),
+        )
+        shape = codes, len(rotation.frequencies), rotation.interleaved, heads.key_norm is not None
+        self._calls.append(Call(compile_kernel(self._isa, place_centres, *shape), arguments, self._step.run_count))
+
+    def _page_turns(self, heads: Heads) -> Argument:
+        return _page_table(heads.rotation) if heads.cache.codes else 0
+
     def _turns(self, rotation: Rotation) -> Argument:
         return self._step.turns(rotation) if rotation.frequencies else 0
+
+
+_page_table = functools.cache(Rotation.page_table)  # layers share one
 
 
 def _norm_slots(query: Norm | None, key: Norm | None) -> dict[str, Argument]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from skerry.backends.torch.ops.rows import RowOps
+from skerry.backends.torch.rotation import rotate
 from skerry.ops import Heads, Rotation
 from skerry.ops.attention import Index, LatentHeads
 
@@ -17,7 +18,7 @@ class AttentionOps(RowOps):
         queries, keys, values = (x.unflatten(1, (-1, heads.cache.head_size)) for x in (queries, keys, values))
         queries = self._rotate(self.norm(queries, heads.query_norm) if heads.query_norm else queries, heads.rotation)
         keys = self._rotate(self.norm(keys, heads.key_norm) if heads.key_norm else keys, heads.rotation)
-        self.cache.write(heads.cache, self.chunks, torch.stack((keys, values), 1).split(self.lengths))
+        self.cache.write(heads.cache, self.chunks, torch.stack((keys, values), 1).split(self.lengths), heads.rotation)
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
@@ -27,7 +28,7 @@ class AttentionOps(RowOps):
         heads, (_, rank, own) = latent.heads, latent.keys.shape
         shared = self._rotate(compressed[:, None, rank:], heads.rotation)
         entries = torch.cat((self.norm(compressed[:, None, :rank], latent.norm), shared), -1)
-        self.cache.write(heads.cache, self.chunks, entries[:, None].split(self.lengths))
+        self.cache.write(heads.cache, self.chunks, entries[:, None].split(self.lengths), heads.rotation)
         queries = queries.unflatten(1, (heads.queries, -1))
         absorbed = torch.einsum("thc,hlc->thl", queries[..., :own], self.weights.floats(latent.keys))
         queries = torch.cat((absorbed, self._rotate(queries[..., own:], heads.rotation)), -1)
@@ -39,11 +40,11 @@ class AttentionOps(RowOps):
     ) -> Tensor:
         stored = heads.cache.index
         assert stored
-        self.cache.write(stored, self.chunks, index_keys.split(self.lengths))
+        self.cache.write(stored, self.chunks, index_keys.split(self.lengths), heads.rotation)
         asking = self._rotate(
             self.norm(index_queries.unflatten(1, (-1, stored.size)), index.query_norm), heads.rotation
         )
-        sequences = zip(asking.split(self.lengths), self.cache.read(stored, self.chunks), strict=True)
+        sequences = zip(asking.split(self.lengths), self.cache.read(stored, self.chunks, heads.rotation), strict=True)
         return self._attend(queries, heads, [self._choose(*pair, heads.rotation, index) for pair in sequences])
 
     def _choose(self, queries: Tensor, keys: Tensor, rotation: Rotation, index: Index) -> Tensor:
@@ -59,7 +60,8 @@ class AttentionOps(RowOps):
     def _attend(self, queries: Tensor, heads: Heads, choices: Sequence[Tensor | None]) -> Tensor:
         mixed = []
         asking = queries.unflatten(1, (heads.queries, -1)).split(self.lengths)
-        for new, entries, chosen in zip(asking, self.cache.read(heads.cache, self.chunks), choices, strict=True):
+        cached = self.cache.read(heads.cache, self.chunks, heads.rotation)
+        for new, entries, chosen in zip(asking, cached, choices, strict=True):
             keys, values = (entries[None, :, part].transpose(1, 2) for part in (0, -1))  # a latent is both
             visible = new.new_ones((len(new), len(entries)), dtype=torch.bool).tril(len(entries) - len(new))
             if heads.window and heads.window < len(entries):
@@ -77,13 +79,5 @@ class AttentionOps(RowOps):
 
     def _rotate(self, x: Tensor, rotation: Rotation, positions: np.ndarray | None = None) -> Tensor:
         """x is [tokens, heads, head size], at the step's positions unless others are given."""
-        cos, sin = (
-            torch.from_numpy(rotation.table(self.positions if positions is None else positions))
-            .to(self.device)
-            .split(1, 1)
-        )
-        turning, rest = x.tensor_split([2 * len(rotation.frequencies)], -1)
-        pairs, axis = ((cos.shape[-1], 2), -1) if rotation.interleaved else ((2, cos.shape[-1]), -2)
-        first, second = turning.unflatten(-1, pairs).unbind(axis)
-        turned = torch.stack((first * cos - second * sin, second * cos + first * sin), axis)
-        return torch.cat((turned.flatten(-2), rest), -1)
+        table = rotation.table(self.positions if positions is None else positions)
+        return rotate(x, torch.from_numpy(table).to(self.device)[:, None], rotation.interleaved)
