@@ -22,14 +22,16 @@ def load(
     threads: int | None = None,
     device: str = "auto",
     backend: str = "auto",
+    chat_template: Source | None = None,
     **unknown: Never,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a hub id, or `org/name-GGUF:Q4_K_M`.
 
     It runs as it is stored, unless a `scheme` is given: then it is quantized once into the cache and reused from there.
+    `chat_template` is a Jinja file to use in place of the model's own.
     """
     check_keywords(unknown, list(load.__kwdefaults__ or ()))
-    return prepare(model, scheme, kv, context, threads, device, backend).start()
+    return prepare(model, scheme, kv, context, threads, device, backend, chat_template).start()
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,18 @@ class Prepared:
 
 
 def prepare(
-    model: Source, scheme: str | None, kv: str, context: int | None, threads: int | None, device: str, backend: str
+    model: Source,
+    scheme: str | None,
+    kv: str,
+    context: int | None,
+    threads: int | None,
+    device: str,
+    backend: str,
+    chat_template: Source | None = None,
 ) -> Prepared:
     check_choice("kv", kv, "f16")
     context = None if context is None else whole_number("context", context, 1)
     chosen = choose_device(device, backend, threads)
     stored = open_model(model, scheme)
     check_context(stored.decoder, context)
-    return Prepared(stored, load_text(stored.checkpoint), scheme, context, chosen)
+    return Prepared(stored, load_text(stored.checkpoint).with_template(chat_template), scheme, context, chosen)

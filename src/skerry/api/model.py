@@ -1,14 +1,16 @@
 """A loaded model, as users call it."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from skerry.api.batching import Batch
 from skerry.api.capacity import BATCH_SEQUENCES
+from skerry.api.chat import ChatCompletion, ChatStream
+from skerry.api.chat_requests import Chats
 from skerry.api.completion import Completion, Piece, Stream
 from skerry.api.devices import Device
 from skerry.api.options import GenerationOptions, Settings, check_options
@@ -17,6 +19,7 @@ from skerry.cache.layout import PAGE_TOKENS
 from skerry.engine import Constraint, Engine, Generation, Sampler, Scoring, Statistics
 from skerry.errors import SkerryError
 from skerry.text import Detokenizer, Text, Tokenizer
+from skerry.text.chat.turn import ToolChoice
 
 
 class Model:
@@ -30,6 +33,7 @@ class Model:
         self.device, self.threads = device.name, device.threads
         self._engine, self._text = engine, text
         self._prompts = Prompts(text, vocabulary, self.context)
+        self._chats = Chats(text, self._prompts, vocabulary)
 
     def __enter__(self) -> Self:
         return self
@@ -94,16 +98,55 @@ class Model:
         return _complete(self.stream(prompt, constraint=constraint, **options))
 
     def stream_chat(
-        self, messages: Messages, tools: Messages | None = None, **options: Unpack[GenerationOptions]
-    ) -> Stream:
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        *,
+        tool_choice: ToolChoice | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> ChatStream:
         """The assistant's next turn. What the messages share with the last chat is not computed again."""
-        return self._stream(self._prompts.chat(messages, tools), self._settings(options), continues_chat=True)
+        settings = self._settings(options)
+        turn = self._chats.open(
+            messages, tools, tool_choice, response_format, parallel_tool_calls, chat_template_kwargs
+        )
+        return ChatStream(self._stream(turn.ids, settings, turn.constraint, continues_chat=True), turn.parser)
 
     def chat(
-        self, messages: Messages, tools: Messages | None = None, **options: Unpack[GenerationOptions]
-    ) -> Completion:
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        *,
+        tool_choice: ToolChoice | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> ChatCompletion:
         """`stream_chat`, whole."""
-        return _complete(self.stream_chat(messages, tools, **options))
+        return self.stream_chat(
+            messages,
+            tools,
+            tool_choice=tool_choice,
+            response_format=response_format,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+            **options,
+        ).complete()
+
+    def count_chat_tokens(
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> int:
+        """How long `chat`'s prompt would be, even if that is more than the context holds."""
+        self._engine.check_open()
+        return self._chats.count(messages, tools, chat_template_kwargs)
 
     def generate_batch(self, prompts: Iterable[str | Ids], **options: Unpack[GenerationOptions]) -> list[Completion]:
         """What `generate` gives for each prompt, sooner: the prompts share steps."""

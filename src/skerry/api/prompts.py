@@ -41,11 +41,11 @@ class Prompts:
             raise self._too_long(str(len(ids)))
         return self.valid_ids(ids)
 
-    def chat(self, messages: Messages, tools: Messages | None) -> list[int]:
+    def chat(self, messages: Messages, tools: Messages | None, variables: Mapping[str, Any] | None = None) -> list[int]:
         for message in messages if isinstance(messages, Sequence) else ():
             if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
                 self._refuse_huge(content)
-        ids = self._text.encode_chat(messages, tools)
+        ids = self._text.encode_chat(messages, tools, variables)
         if len(ids) > self._context and len(messages) > 2:
             raise self._too_long(str(len(ids)), "Leave out earlier messages")
         return self.plain(ids)

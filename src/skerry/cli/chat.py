@@ -104,10 +104,8 @@ class Conversation:
         """An answer that is interrupted stays in the history as far as it got."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
         started = time.perf_counter()
-        if self._raw:
-            stream = self._model.stream(prompt, **self._options)
-        else:
-            stream = self._model.stream_chat(messages, **self._options)
+        model, options = self._model, self._options
+        stream = model.stream(prompt, **options) if self._raw else model.stream_chat(messages, **options)
         texts, times = [], []
         try:
             with closing(stream):

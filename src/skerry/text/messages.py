@@ -86,14 +86,14 @@ def _prepare(given: Any, name: str, shield: Shield) -> Message:
             break
     shielded: Message = plain_data(message, shield)
     calls = message.get("tool_calls", [])
-    if not isinstance(calls, list) or not all(isinstance(_function(call), dict) for call in calls):
+    if not isinstance(calls, list) or not all(isinstance(function_of(call), dict) for call in calls):
         raise SkerryError(
             f'{name} needs its tool_calls as a list of {{"function": {{"name": ..., "arguments": ...}}}}.'
         )
     for call, shielded_call in zip(calls, shielded.get("tool_calls", []), strict=True):
         # Parsed before it is shielded, since JSON's escapes can hide a spelling.
-        if (arguments := _json_object(_function(call).get("arguments"))) is not None:
-            _function(shielded_call)["arguments"] = _ParsedArguments(plain_data(arguments, shield))
+        if (arguments := _json_object(function_of(call).get("arguments"))) is not None:
+            function_of(shielded_call)["arguments"] = _ParsedArguments(plain_data(arguments, shield))
     return shielded
 
 
@@ -111,7 +111,7 @@ def _text_of(content: Any, name: str) -> str:
     return "".join(part["text"] for part in content)
 
 
-def _function(call: Any) -> Any:
+def function_of(call: Any) -> Any:
     return call.get("function", call) if isinstance(call, dict) else None
 
 
@@ -127,7 +127,7 @@ def _json_object(arguments: Any) -> dict[str, Any] | None:
 
 def _with_json_arguments(message: Message) -> Message:
     copy: Message = plain_data(message, str)
-    for function in map(_function, copy.get("tool_calls", [])):
+    for function in map(function_of, copy.get("tool_calls", [])):
         if isinstance(function.get("arguments"), dict):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return copy

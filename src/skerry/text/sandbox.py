@@ -22,6 +22,7 @@ MAX_SECONDS = 5.0
 MAX_CHARACTERS = 2**25  # of the prompt, and of any value made on the way
 MAX_SOURCE_CHARACTERS = 2**18
 _MAX_INTEGER_BITS = 2**12
+_MAX_QUEUED_CHARACTERS = 2**8
 _ITEM_CHARACTERS = 32  # what a list's or mapping's item counts for, beside its own text
 
 _DEADLINE = "the deadline"  # a context key that no template can spell as a name
@@ -156,6 +157,15 @@ def _measured(context: Context, value: Any) -> Any:
     return value
 
 
+class _Queue(list[str]):
+    """What `[]` makes: the one value that a template may change. Some for Kimi K2 keep call ids in it."""
+
+    def append(self, item: str) -> None:
+        if not isinstance(item, str) or len(item) > _MAX_QUEUED_CHARACTERS:
+            raise TypeError("only a short string can be appended to a list")
+        super().append(item)
+
+
 class _Metering(NodeTransformer):
     """Adds checks where the sandbox has no hook: each turn of a loop, the operands of `~`, and new containers."""
 
@@ -173,7 +183,8 @@ class _Metering(NodeTransformer):
         self.generic_visit(node)
         if getattr(node, "ctx", "load") != "load":
             return node
-        return nodes.Filter(node, "measured value", [], [], None, None, lineno=node.lineno)
+        empty = isinstance(node, nodes.List) and not node.items
+        return nodes.Filter(node, "queue" if empty else "measured value", [], [], None, None, lineno=node.lineno)
 
     visit_Tuple = visit_Dict = visit_List
 
@@ -215,7 +226,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         )
         filters = {**self.filters, "tojson": _to_json}
         self.filters = {name: _metered_filter(name, function) for name, function in filters.items()}
-        self.filters |= {"timed items": _timed_items, "measured value": _measured}
+        self.filters |= {"timed items": _timed_items, "measured value": _measured, "queue": _Queue}
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         del self.globals["lipsum"]  # makes any amount of text in one call
 
@@ -223,6 +234,11 @@ class _Environment(ImmutableSandboxedEnvironment):
     def concat(pieces: Iterable[str]) -> str:
         """Jinja joins the output of the template, and of each macro and block, with this."""
         return "".join(_measured_pieces(pieces))
+
+    def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:
+        return (isinstance(owner, _Queue) and name in ("append", "pop")) or super().is_safe_attribute(
+            owner, name, value
+        )
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         _check_time(context)

@@ -2,13 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skerry.errors import SkerryError
-from skerry.text.messages import Shield, check_roles, dialects, plain_data, prepare_messages, prepare_tools
+from skerry.text.messages import Message, Shield, check_roles, dialects, plain_data, prepare_messages, prepare_tools
 
 if TYPE_CHECKING:
     from skerry.text.sandbox import SandboxedTemplate
+
+
+class ToolsIgnored(SkerryError):
+    """The template gives the same prompt without the tools."""
+
+
+class Conversation(NamedTuple):
+    """A template's inputs, checked, copied and shielded."""
+
+    messages: list[Message]
+    tools: list[Any] | None
+    variables: dict[str, Any]
 
 
 class ChatTemplate:
@@ -28,37 +40,54 @@ class ChatTemplate:
         shield: Shield = str,
     ) -> str:
         """The prompt as text. Every string that the caller gave goes through `shield` first."""
-        from skerry.text.sandbox import SandboxedTemplate, TemplateFailure  # raw prompts need not import jinja2
+        return self.fill(self.prepare(messages, tools, variables, shield), add_generation_prompt)
 
+    def prepare(self, messages: Any, tools: Any, variables: Any, shield: Shield) -> Conversation:
         if not isinstance(variables, Mapping | None):
             raise SkerryError('Template variables must be a mapping, such as {"enable_thinking": False}.')
         try:
-            conversation = prepare_messages(messages, shield)
-            context = {
-                **self._named_tokens,
-                "documents": None,
-                **plain_data(variables or {}, shield),
-                "tools": prepare_tools(tools, shield),
-                "add_generation_prompt": add_generation_prompt,
-            }
+            return Conversation(
+                prepare_messages(messages, shield), prepare_tools(tools, shield), plain_data(variables or {}, shield)
+            )
         except RecursionError:
             raise SkerryError("The messages or tools are nested too deeply.") from None
+
+    def source(self, tools: object) -> str:
+        """The Jinja for a conversation with these tools, or with None."""
         name = "tool_use" if tools is not None and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise SkerryError(f"This model has no default chat template, only {', '.join(self.sources)}. Use --raw.")
-        if name not in self._compiled:
-            self._compiled[name] = SandboxedTemplate(self.sources[name])
-        check_roles(conversation, self.sources[name])
+        return self.sources[name]
+
+    def compiled(self, source: str) -> "SandboxedTemplate":
+        from skerry.text.sandbox import SandboxedTemplate  # raw prompts need not import jinja2
+
+        if source not in self._compiled:
+            self._compiled[source] = SandboxedTemplate(source)
+        return self._compiled[source]
+
+    def fill(self, given: Conversation, add_generation_prompt: bool = True, check_tools: bool = True) -> str:
+        from skerry.text.sandbox import TemplateFailure
+
+        source = self.source(given.tools)
+        template = self.compiled(source)
+        check_roles(given.messages, source)
+        context = {**self._named_tokens, "documents": None, **given.variables}
+        context |= {"tools": given.tools, "add_generation_prompt": add_generation_prompt}
         failures = []
-        for dialect in dialects(conversation):
+        for dialect in dialects(given.messages):
             try:
-                prompt = self._compiled[name].render({**context, "messages": dialect})
+                prompt = template.render({**context, "messages": dialect})
             except TemplateFailure as failure:
                 failures.append(failure)
                 continue
             with suppress(TemplateFailure):  # a template that fails without tools does read them
-                if tools and prompt == self._compiled[name].render({**context, "messages": dialect, "tools": None}):
-                    raise SkerryError(
+                if (
+                    given.tools
+                    and check_tools
+                    and prompt == template.render({**context, "messages": dialect, "tools": None})
+                ):
+                    raise ToolsIgnored(
                         "This model's chat template ignores tools, so the model would never see them. "
                         "Leave them out, describe them in a message, or use a model that is made for tools."
                     )

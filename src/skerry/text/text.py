@@ -1,10 +1,13 @@
 """All that a checkpoint says about text."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from skerry.errors import SkerryError
+from skerry.text.chat.history import render_history
 from skerry.text.template import ChatTemplate
 from skerry.text.tokenizer import Tokenizer
 
@@ -34,21 +37,44 @@ class Text:
             )
         return self.tokenizer
 
+    def require_template(self) -> ChatTemplate:
+        if self.template is None:
+            raise SkerryError(
+                "This model has no chat template. Use --raw (in Python, generate) to give it the prompt as it is."
+            )
+        return self.template
+
+    def with_template(self, path: str | os.PathLike[str] | None) -> "Text":
+        """With the Jinja in a file as its chat template, if there is a path."""
+        if path is None:
+            return self
+        try:
+            source = Path(path).expanduser().read_text("utf-8-sig")
+        except (OSError, ValueError, TypeError) as error:
+            raise SkerryError(f"Cannot read the chat template ({error}). Give the path of a UTF-8 file.") from None
+        named = self.tokenizer.named_tokens if self.tokenizer else {}
+        template = ChatTemplate({"default": source}, named)
+        template.compiled(source)
+        return replace(self, template=template)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """A conversation's prompt, for `encode_shielded`."""
+        shield = self.require_tokenizer().shield
+        return render_history(self.require_template(), messages, tools, variables, shield)
+
     def encode_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
     ) -> list[int]:
         """The ids of a conversation. Only the template can write a control token, BOS included."""
-        tokenizer = self.require_tokenizer()
-        if self.template is None:
-            raise SkerryError(
-                "This model has no chat template. Use --raw (in Python, generate) to give it the prompt as it is."
-            )
-        rendered = self.template.render(messages, tools, variables, add_generation_prompt, tokenizer.shield)
-        return tokenizer.encode_shielded(rendered)
+        return self.require_tokenizer().encode_shielded(self.render_chat(messages, tools, variables))
 
 
 def conventional_end_tokens(tokenizer: Tokenizer | None) -> set[int]:

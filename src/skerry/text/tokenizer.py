@@ -69,7 +69,7 @@ class Tokenizer:
     def __init__(self, pipeline: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()
-        self.pipeline = pipeline
+        self.pipeline, self.named_tokens = pipeline, named_tokens
         self._added = dict(sorted(pipeline.get_added_tokens_decoder().items()))
         self.control_tokens: Mapping[str, int] = {
             added.content: token
@@ -155,10 +155,11 @@ class Tokenizer:
 
     def _spelling(self, token: int) -> bytes:
         if (piece := self._pieces.get(token)) is None:
-            piece = self._pieces[token] = self._spell(token)
+            piece = self._pieces[token] = self.spell(token)
         return piece
 
-    def _spell(self, token: int) -> bytes:
+    def spell(self, token: int) -> bytes:
+        """A token's bytes in the middle of a text."""
         if token in self._added:
             content: str = self._added[token].content
             return (content if "ByteLevel" in self._decoder_stages else content.replace("▁", " ")).encode()

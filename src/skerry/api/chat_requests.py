@@ -1,0 +1,67 @@
+"""From a chat request to what generating needs: the prompt's ids, a constraint, and a parser for the answer."""
+
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from skerry.api.prompts import Messages, Prompts
+from skerry.engine import Constraint
+from skerry.errors import SkerryError
+from skerry.text import Text
+from skerry.text.chat.parser import TurnParser
+from skerry.text.chat.turn import ToolChoice, Turn, check_tools, plan_turn
+
+if TYPE_CHECKING:
+    from skerry.text.chat.guidance import Guide
+
+_ENDING = 64  # tokens at the end of a prompt, which is enough to see a reasoning block opened or closed
+_SLICE = 1 << 20  # characters; tokenizing takes hundreds of bytes for each
+
+
+class OpenTurn(NamedTuple):
+    ids: list[int]
+    constraint: Constraint | None
+    parser: TurnParser
+
+
+class Chats:
+    def __init__(self, text: Text, prompts: Prompts, vocabulary: int) -> None:
+        self._text, self._prompts, self._vocabulary = text, prompts, vocabulary
+        self._guide: Guide | None = None
+        self._making_guide = threading.Lock()
+
+    def open(
+        self,
+        messages: Messages,
+        tools: Messages | None,
+        tool_choice: ToolChoice | None,
+        response_format: Mapping[str, Any] | None,
+        parallel_tool_calls: bool,
+        variables: Mapping[str, Any] | None,
+    ) -> OpenTurn:
+        if not isinstance(parallel_tool_calls, bool):
+            raise SkerryError(f"parallel_tool_calls must be True or False, not {parallel_tool_calls!r}.")
+        try:
+            checked = check_tools(tools)
+            ids = self._prompts.chat(messages, checked, variables)
+            ending = self._text.require_tokenizer().decode(ids[-_ENDING:])
+            source = self._text.require_template().source(checked)
+            turn = plan_turn(source, ending, checked, tool_choice, response_format, parallel_tool_calls)
+            return OpenTurn(ids, self._constraint(turn) if turn.constrained else None, TurnParser(turn))
+        except RecursionError:
+            raise SkerryError("A schema is nested too deeply. Simplify it.") from None
+
+    def count(self, messages: Messages, tools: Messages | None, variables: Mapping[str, Any] | None) -> int:
+        prompt = self._text.render_chat(messages, check_tools(tools), variables)
+        encode = self._text.require_tokenizer().encode_shielded
+        return sum(len(encode(prompt[start : start + _SLICE])) for start in range(0, len(prompt), _SLICE))
+
+    def _constraint(self, turn: Turn) -> Constraint:
+        from skerry.text.chat.grammar import turn_grammar
+        from skerry.text.chat.guidance import Guide
+
+        grammar = turn_grammar(turn)
+        with self._making_guide:
+            if self._guide is None:
+                self._guide = Guide(self._text.require_tokenizer(), self._vocabulary, self._text.end_tokens)
+        return self._guide.constraint(grammar)

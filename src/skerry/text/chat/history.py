@@ -1,0 +1,171 @@
+"""Renders a conversation so that nothing in it is lost, whatever the model's template leaves out or insists on."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from skerry.errors import SkerryError
+from skerry.text.chat.formats import CallFormat, call_format
+from skerry.text.messages import Message, Shield, function_of
+from skerry.text.template import ChatTemplate, Conversation, ToolsIgnored
+
+_INSTRUCTING = ("system", "developer")
+_PROBE = "skerry_probe_{}_"
+
+
+def render_history(
+    template: ChatTemplate,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    shield: Shield = str,
+) -> str:
+    """The prompt for the assistant's next turn."""
+    given = template.prepare(messages, tools, variables, shield)
+    source = template.source(tools)
+    form = call_format(source)
+    history = _in_call_order([_without_empty_calls(message) for message in given.messages], form)
+    if form and any("tool_calls" in message for message in history):
+        history = history if form.parallel else list(_one_call_each(history))
+        history = [_thinking_or_content(message) for message in history] if form.channels else history
+        if not _shows_calls(template, given):
+            history = [_calls_as_content(message, form) for message in history]
+    if "developer" not in source:
+        history = [message | {"role": "system"} if message["role"] == "developer" else message for message in history]
+    try:
+        return _with_every_instruction(template, given._replace(messages=history))
+    except ToolsIgnored:
+        if form is None:
+            raise
+        history = _merged([*history, {"role": "system", "content": _describe(given.tools or [], form)}])
+        return _with_every_instruction(template, given._replace(messages=history, tools=None))
+
+
+def _with_every_instruction(template: ChatTemplate, given: Conversation) -> str:
+    """System messages stay where they are if the template shows them there. Else they become one, or a user's."""
+    if any(message["role"] in _INSTRUCTING for message in given.messages):
+        merged = _merged(given.messages)
+        for messages in (given.messages, merged):
+            if _shows_instructions(template, given._replace(messages=messages)):
+                return template.fill(given._replace(messages=messages))
+        system, *rest = merged
+        if rest and rest[0]["role"] == "user":
+            system = rest[0] | {"content": f"{system['content']}\n\n{rest.pop(0)['content']}"}
+        given = given._replace(messages=[system | {"role": "user"}, *rest])
+    return template.fill(given)
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    content = "\n\n".join(message["content"] for message in messages if message["role"] in _INSTRUCTING)
+    rest = [message for message in messages if message["role"] not in _INSTRUCTING]
+    return [{"role": "system", "content": content}, *rest]
+
+
+def _shows_instructions(template: ChatTemplate, given: Conversation) -> bool:
+    marks = {at: _PROBE.format(at) for at, message in enumerate(given.messages) if message["role"] in _INSTRUCTING}
+    marked = [message | {"content": marks[at]} if at in marks else message for at, message in enumerate(given.messages)]
+    return _shows(template, given._replace(messages=marked), list(marks.values()))
+
+
+def _shows_calls(template: ChatTemplate, given: Conversation) -> bool:
+    name = _PROBE.format(0)
+    call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"key": name}}}
+    probe: list[Message] = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Done", "name": "probe", "tool_call_id": call["id"]},
+    ]
+    return _shows(template, given._replace(messages=probe), [name])
+
+
+def _shows(template: ChatTemplate, given: Conversation, marks: list[str]) -> bool:
+    with suppress(SkerryError):
+        prompt = template.fill(given, check_tools=False)
+        return all(mark in prompt for mark in marks)
+    return False
+
+
+def _without_empty_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls" or value}
+
+
+def _in_call_order(messages: list[Message], form: CallFormat | None) -> list[Message]:
+    """Results get their call's name and order, since many templates show no ids. Ids get the form that is needed."""
+    history: list[Message] = []
+    calls: list[Message] = []  # of the latest turn that had any
+    given_ids: list[Any] = []
+    count = 0
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if not are_results:
+            for message in run:
+                if "tool_calls" in message:
+                    given_ids = [call.get("id") for call in message["tool_calls"]]
+                    calls = [_call(call, count + at, form) for at, call in enumerate(message["tool_calls"])]
+                    count += len(calls)
+                    message = message | {"tool_calls": calls}
+                history.append(message)
+            continue
+        placed = []
+        for at, result in enumerate(run):
+            own = result.get("tool_call_id")
+            if own is not None and given_ids[at : at + 1] != [own]:
+                at = given_ids.index(own) if own in given_ids else len(calls)
+            if at < len(calls):
+                result = result | {"name": calls[at]["function"].get("name"), "tool_call_id": calls[at]["id"]}
+            placed.append((at, result))
+        history += [result for _, result in sorted(placed, key=lambda pair: pair[0])]
+    return history
+
+
+def _call(given: Message, number: int, form: CallFormat | None) -> Message:
+    function = {key: value for key, value in function_of(given).items() if value is not None}
+    function.setdefault("arguments", {})
+    own = str(given.get("id") or f"call_{number}")
+    if form and form.ids == "numbered":
+        own = f"functions.{function.get('name')}:{number}"
+    elif form and form.ids == "nine characters" and not re.fullmatch("[A-Za-z0-9]{9}", own):
+        own = hashlib.sha256(own.encode(errors="replace")).hexdigest()[:9]
+    return {"id": own, "type": "function", "function": function}
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """A turn with several calls becomes several turns, each followed by its result."""
+    waiting: list[Message] = []
+    for message in messages:
+        while waiting and (
+            message["role"] != "tool" or any(call["id"] == message.get("tool_call_id") for call in waiting)
+        ):
+            yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]}
+        if "tool_calls" in message:
+            first, *waiting = message["tool_calls"]
+            message = message | {"tool_calls": [first]}
+        yield message
+    for call in waiting:
+        yield {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _thinking_or_content(message: Message) -> Message:
+    """Harmony's template refuses a call that has both."""
+    if "tool_calls" in message and message.get("content") and message.get("thinking"):
+        return message | {"thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
+    return message
+
+
+def _calls_as_content(message: Message, form: CallFormat) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [(call["function"].get("name"), call["function"]["arguments"]) for call in message["tool_calls"]]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": message.get("content", "") + form.write(calls)}
+
+
+def _describe(tools: list[Any], form: CallFormat) -> str:
+    """For a template that shows calls but not the tools themselves, as DeepSeek's do."""
+    listed = "\n".join(json.dumps(function_of(tool), ensure_ascii=False) for tool in tools)
+    example = form.write([("tool_name", {"parameter": "value"})])
+    return f"## Tools\n\nYou can call these tools:\n\n{listed}\n\nWrite a call in exactly this form:\n\n{example}"
