@@ -27,6 +27,9 @@ class Limits:
     context: int  # of one sequence
     pages: int  # in the cache
     slots: int = 0  # sequences that can hold recurrent state at once; 0 for a model that has none
+    cached_pages: int = 0  # of the pages, how many may be kept for later prompts while no sequence uses them
+    keeps_latest: bool = False  # whether the latest sequence to end is kept whole even beyond that
+    snapshots: int = 0  # copies of a slot that may be kept for later prompts
 
 
 class Executor(Protocol):
@@ -52,6 +55,21 @@ class Executor(Protocol):
         """Give back threads and memory."""
 
 
+class CacheMemory(Protocol):
+    """An executor's pages and slots as flat uint8 arrays that mean nothing to anyone else. For use between steps."""
+
+    def read_page(self, page: int) -> np.ndarray:
+        """The array may be only lent."""
+
+    def write_page(self, page: int, contents: np.ndarray) -> None: ...
+
+    def read_slot(self, slot: int) -> np.ndarray:
+        """A copy."""
+
+    def write_slot(self, slot: int, contents: np.ndarray, position: int) -> None:
+        """`contents` were read after `position` tokens, and the slot's next chunk may start there."""
+
+
 def check_step(chunks: Sequence[Chunk], limits: Limits, vocabulary: int) -> None:
     """Kernels trust a step, so every executor passes it through here first. A failure is the caller's bug."""
     if not 0 < sum(len(chunk.tokens) for chunk in chunks) <= limits.step_tokens:
@@ -73,6 +91,10 @@ class SlotPositions:
         if recurrent and not limits.slots:
             raise ValueError("a model with recurrent state needs at least one slot")
         self._seen = [0] * limits.slots if recurrent else None
+
+    def restore(self, slot: int, position: int) -> None:
+        if self._seen is not None:
+            self._seen[slot] = position
 
     @contextmanager
     def advancing(self, chunks: Sequence[Chunk]) -> Iterator[None]:

@@ -11,7 +11,6 @@ from skerry.api import devices
 from skerry.api.benchmarking import Workload, benchmark
 from skerry.api.capacity import WORKING_BYTES
 from skerry.api.inspection import inspect
-from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.cpu.program import Program
 from tests.api.tiny_chat import greedy, save_chat_model
 from tests.models.variants.hybrid import HYBRID
@@ -54,17 +53,13 @@ def test_memory_for_one_state_is_enough_and_less_is_refused(hybrid, monkeypatch)
         skerry.load(hybrid.folder)
 
 
-def test_a_chat_reuses_the_last_turn_only_if_it_extends_it(hybrid):
+def test_a_chat_reuses_the_last_turn_though_its_answer_was_rewritten(hybrid):
     model, first = hybrid.model, [{"role": "user", "content": "x" * 100}]
     longer = [*first, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
-    changed = [{"role": "user", "content": "x" * 99 + "y"}, *longer[1:]]
-    with skerry.load(hybrid.folder) as fresh:
-        expected = [fresh.chat(messages, **OPTIONS) for messages in (longer, changed, first)]
-    for messages, answer in zip((longer, changed, first), expected, strict=True):
-        seen = model.chat(first, max_tokens=1).prompt_tokens
-        with mock.patch.object(CpuExecutor, "run", autospec=True, side_effect=CpuExecutor.run) as run:
-            assert model.chat(messages, **OPTIONS) == answer
-        assert run.call_args_list[0].args[1][0].start == (seen if messages is longer else 0)
+    model.chat(first, **OPTIONS)
+    again = model.chat(longer, **OPTIONS)
+    assert again.cached_tokens == 64
+    assert again == model.chat(longer, reuse_prefix=False, **OPTIONS)
 
 
 def test_a_stream_outlives_an_interrupt_that_came_after_its_state_had_changed(hybrid):

@@ -92,7 +92,7 @@ def test_a_chat_computes_only_the_new_turn_and_answers_as_if_it_had_not(tiny, mo
     second = [*first, {"role": "assistant", "content": model.chat(first, **options).text}, *HELLO]
     with mock.patch.object(CpuExecutor, "run", autospec=True, side_effect=CpuExecutor.run) as run:
         done = model.chat(second, **options)
-    assert run.call_args_list[0].args[1][0].start > 200
+    assert run.call_args_list[0].args[1][0].start == 192
     with skerry.load(tiny.folder) as fresh:
         assert done == fresh.chat(second, **options)
 
@@ -106,7 +106,8 @@ def test_abandoned_and_interrupted_calls_leave_nothing_behind(tiny):
                 call(PROMPTS[3])
         with mock.patch.object(CpuExecutor, "run", autospec=True, side_effect=CpuExecutor.run) as run:
             assert model.generate([1], max_tokens=3, temperature=0) == expected
-        assert [[chunk.pages for chunk in call.args[1]] for call in run.call_args_list] == [[[0]]] * 3
+        assert [len(call.args[1]) for call in run.call_args_list] == [1] * 3
+    assert model.statistics().held_pages == 0
 
 
 def test_sampling_defaults_are_the_models_own(tiny, model, tmp_path):

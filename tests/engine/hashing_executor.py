@@ -31,7 +31,8 @@ class HashingExecutor:
     def run(self, chunks, state=None):
         check_step(chunks, self.limits, VOCABULARY)
         pages = [page for chunk in chunks for page in chunk.pages]
-        assert len(pages) == len(set(pages))
+        written = [page for chunk in chunks for page in chunk.pages[chunk.start // PAGE_TOKENS :]]
+        assert all(pages.count(page) == 1 for page in written)
         self.before_step()
         self.steps.append(chunks)
         with self.positions.advancing(chunks):
@@ -48,6 +49,19 @@ class HashingExecutor:
                 assert self.states[chunk.slot] == held[:end]
             rows += [logits_after(held[: position + 1]) for position in range(end - chunk.outputs, end)]
         return np.array(rows).reshape(-1, VOCABULARY)
+
+    def read_page(self, page):
+        return self.cache[page]
+
+    def write_page(self, page, contents):
+        self.cache[page] = contents
+
+    def read_slot(self, slot):
+        return np.array(self.states[slot], np.uint8)
+
+    def write_slot(self, slot, contents, position):
+        self.states[slot] = contents.tolist()
+        self.positions.restore(slot, position)
 
     def close(self):
         self.cache = None

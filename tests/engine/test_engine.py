@@ -1,6 +1,5 @@
-import inspect
+import itertools
 import random
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,57 +8,34 @@ import numpy as np
 import pytest
 
 from skerry import SkerryError
-from skerry.engine import Engine, Generation, Sampler, Sampling, Scoring
-from skerry.executor import Limits
-from tests.engine.hashing_executor import POISON, VOCABULARY, HashingExecutor, logits_after
-
-
-def start(step_tokens=48, context=256, pages=6, slots=0):
-    executor = HashingExecutor(Limits(step_tokens, context, pages, slots))
-    return Engine(executor), executor
-
-
-def submit(engine, prompt, count, seed=0, chat=False):
-    request = Generation(list(prompt), Sampler(Sampling(seed=seed), VOCABULARY), count, frozenset(), chat)
-    engine.submit(request)
-    return request
-
-
-def read(engine, request, count):
-    tokens = []
-    for _ in range(count):
-        engine.wait([request])
-        tokens.append(request.take()[0])
-    return tokens
-
-
-def alone(prompt, count, seed=0):
-    """What a sequence gives with no engine and no cache."""
-    sampler, tokens = Sampler(Sampling(seed=seed), VOCABULARY), list(prompt)
-    for _ in range(count):
-        tokens.append(sampler.choose(logits_after(tokens), tokens))
-    return tokens[len(prompt) :]
-
-
-def assert_every_page_is_free(engine):
-    scheduler = engine.scheduler
-    assert scheduler.schedule() == []
-    scheduler._forget_last_chat()
-    assert scheduler.pool.take(scheduler.pool.free) == list(range(engine.limits.pages))
-    assert scheduler.slots.take(scheduler.slots.free) == list(range(engine.limits.slots))
+from skerry.cache.folder import CacheFolder
+from skerry.engine import Scoring
+from tests.engine.driving import alone, assert_every_page_is_free, read, start, step_with_an_interrupt, submit
+from tests.engine.hashing_executor import POISON, HashingExecutor, logits_after
 
 
 @pytest.mark.parametrize(("seed", "slots"), list(enumerate([0] * 12 + [1, 2, 3, 64] * 3)))
-def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_page(seed, slots):
+def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_page(seed, slots, tmp_path):
     rng = random.Random(seed)
-    engine, _ = start(step_tokens=rng.choice([3, 48, 512]), pages=rng.choice([4, 5, 9]), slots=slots)
-    opening = rng.choices(range(POISON), k=150)
+    engine, _ = start(
+        step_tokens=rng.choice([3, 48, 512]),
+        pages=rng.choice([4, 5, 9]),
+        slots=slots,
+        cached_pages=rng.choice([0, 2, 9]),
+        snapshots=rng.choice([0, 1, 3, 9]),
+        folder=CacheFolder(tmp_path, b"", rng.choice([300, 3000])) if seed % 3 == 0 else None,
+    )
+    openings = [rng.choices(range(POISON), k=150)]
     live = []
     for turn in range(150):
         if turn < 100 and rng.random() < 0.25:
-            prompt = opening[: rng.choice([0, 63, 64, 126, 150])] + rng.choices(range(POISON), k=rng.randint(1, 40))
+            opening = rng.choice(openings)[: rng.choice([0, 63, 64, 126, 128, 170])]
+            prompt = opening + rng.choices(range(POISON), k=rng.randint(not opening, 40))
             count = rng.randint(1, 40)
-            live.append((submit(engine, prompt, count, turn, chat=rng.random() < 0.5), alone(prompt, count, turn)))
+            live.append((submit(engine, prompt, count, turn, rng.random() < 0.9), alone(prompt, count, turn)))
+            openings.append(prompt + live[-1][1])
+        if rng.random() < 0.2:
+            step_with_an_interrupt(engine, rng.randint(1, 150))
         if live:
             request, expected = entry = rng.choice(live)
             count = min(len(expected), rng.randint(0, 12))
@@ -75,36 +51,17 @@ def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_pa
 
 @pytest.mark.parametrize("slots", [0, 2])
 def test_an_interrupt_at_any_call_harms_no_sequence(slots):
-    prompts = [[1] * 62 + [2], [1] * 62, [3] * 60]
-    expected = [alone(prompt, 4) for prompt in prompts]
-
-    def run(interrupt_at):
-        engine, _ = start(step_tokens=512, context=128, pages=3, slots=slots)
-        read(engine, submit(engine, prompts[1], 1, chat=True), 1)
-        requests = [submit(engine, prompt, 4, chat=True) for prompt in prompts]
-        events = 0
-
-        def interrupt(frame, event, _):
-            nonlocal events
-            if event in ("call", "c_return") and "skerry/engine" in inspect.getfile(frame).replace("\\", "/"):
-                events += 1
-                if events == interrupt_at:
-                    raise KeyboardInterrupt
-
-        sys.setprofile(interrupt)
-        try:
-            while unfinished := [request for request in requests if not request.finished]:
-                engine._step(engine.check_open())
-        except KeyboardInterrupt:
-            assert unfinished
-        finally:
-            sys.setprofile(None)
-        assert [read(engine, request, 4) for request in requests] == expected
+    prompts = [[1] * 126 + [2], [1] * 65, [3] * 63]
+    expected = [alone(prompt, 3) for prompt in prompts]
+    for interrupt_at in itertools.count(1):
+        engine, _ = start(step_tokens=512, context=192, pages=3, slots=slots, cached_pages=1)
+        read(engine, submit(engine, prompts[1], 1), 1)
+        requests = [submit(engine, prompt, 3) for prompt in prompts]
+        interrupted = step_with_an_interrupt(engine, interrupt_at, until=requests)
+        assert [read(engine, request, 3) for request in requests] == expected
         assert_every_page_is_free(engine)
-        return events
-
-    for interrupt_at in range(1, run(None) + 1):
-        run(interrupt_at)
+        if not interrupted:
+            break
 
 
 @pytest.mark.parametrize("slots", [0, 1])
@@ -139,33 +96,20 @@ def test_a_stream_that_nobody_reads_stops_taking_part():
 
 
 def test_used_pages_are_taken_before_fresh_ones():
-    engine, executor = start(pages=100)
+    engine, executor = start(pages=100, cached_pages=0)
     for token in range(5):
         read(engine, submit(engine, [token] * 100, 2), 2)
     assert {page for step in executor.steps for page in step[0].pages} == {0, 1}
 
 
-@pytest.mark.parametrize(("chat", "first_computed"), [(True, 104), (False, 0)])
-def test_only_a_chat_starts_from_the_last_turn(chat, first_computed):
-    engine, executor = start()
-    prompt = [1] * 100
-    prompt += [*read(engine, submit(engine, prompt, 5, chat=chat), 5), 7, 8]
-    executor.steps.clear()
-    assert read(engine, submit(engine, prompt, 5, chat=chat), 5) == alone(prompt, 5)
-    assert executor.steps[0][0].start == first_computed
-
-
-@pytest.mark.parametrize(
-    ("kept", "added", "first_computed"), [(105, [7], 104), (104, [7], 104), (104, [], 0), (103, [POISON - 1] * 3, 0)]
-)
-def test_a_recurrent_chat_starts_from_the_last_turn_only_if_it_extends_the_state(kept, added, first_computed):
-    engine, executor = start(slots=2)
-    prompt = [1] * 100
-    prompt = (prompt + read(engine, submit(engine, prompt, 5, chat=True), 5))[:kept] + added
-    read(engine, submit(engine, [2], 3), 3)
-    executor.steps.clear()
-    assert read(engine, submit(engine, prompt, 5, chat=True), 5) == alone(prompt, 5)
-    assert executor.steps[0][0].start == first_computed
+def test_a_long_prompt_takes_small_chunks_beside_a_stream_and_lets_a_short_prompt_by():
+    engine, executor = start(step_tokens=512, context=2048, pages=64)
+    running = submit(engine, [1], 3)
+    read(engine, running, 1)
+    long, _ = submit(engine, [2] * 1200, 1), submit(engine, [3] * 100, 1)
+    read(engine, long, 1)
+    sizes = [[len(chunk.tokens) for chunk in step] for step in executor.steps[1:]]
+    assert sizes == [[1, 64, 64], [1, 36, 92], [512], [512], [20]]
 
 
 def test_sequences_wait_for_a_slot_and_compute_nothing_twice():

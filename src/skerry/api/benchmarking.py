@@ -106,6 +106,7 @@ def tokens_per_second(model: Model, workload: Workload, seed: int = 0) -> float:
                 min_p=0,
                 seed=rng.getrandbits(32),
                 ignore_eos=True,
+                reuse_prefix=False,
             )
             for _ in range(workload.batch)
         ]

@@ -10,6 +10,8 @@ STEP_TOKENS = 512
 BATCH_SEQUENCES = 64  # of one `generate_batch` that run at a time
 WORKING_BYTES = 300 << 20  # the interpreter, the tokenizer and a step's activations
 _SHARED_TOKENS = 1 << 17  # what concurrent sequences may hold together, unless one context is longer
+_PREFIX_BYTES = 2 << 30  # that are kept for later prompts by default, or a quarter of the spare memory if that is less
+_LEAST_SNAPSHOTS = 4  # by default; one turn of a chat may leave three
 
 
 def size_text(size: float) -> str:
@@ -43,7 +45,7 @@ def check_context(decoder: Decoder, context: int | None) -> None:
         )
 
 
-def plan_limits(decoder: Decoder, context: int | None, memory: int | None) -> Limits:
+def plan_limits(decoder: Decoder, context: int | None, memory: int | None, prefix_bytes: int | None = None) -> Limits:
     """With no `context`, the model's own, or as much of it as fits."""
     weight_bytes = sum(weight.nbytes for weight in decoder.weights if not weight.stays_in_file)
     room = tokens_that_fit(decoder, weight_bytes, memory)
@@ -61,17 +63,30 @@ def plan_limits(decoder: Decoder, context: int | None, memory: int | None) -> Li
         )
     context = context or min(decoder.context, room)
     wanted = max(pages_for(context), min(BATCH_SEQUENCES * pages_for(context), pages_for(_SHARED_TOKENS)))
-    slots = _slots_that_fit(decoder, context, None if memory is None else memory - weight_bytes - WORKING_BYTES)
-    room = tokens_that_fit(decoder, weight_bytes, memory, slots)
-    return Limits(STEP_TOKENS, context, min(wanted, pages_for(room)), slots)
+    spare = None if memory is None else memory - weight_bytes - WORKING_BYTES
+    cached_pages, snapshots = _prefixes_wanted(decoder, prefix_bytes, spare)
+    states = _states_that_fit(decoder, context, spare, BATCH_SEQUENCES + snapshots)
+    snapshots = min(snapshots, max(states // 2, states - BATCH_SEQUENCES))
+    slots = min(BATCH_SEQUENCES, states - snapshots)
+    room = tokens_that_fit(decoder, weight_bytes, memory, slots + snapshots)
+    pages = min(max(wanted, cached_pages if prefix_bytes else 0), pages_for(room))
+    return Limits(STEP_TOKENS, context, pages, slots, cached_pages, prefix_bytes is None, snapshots)
 
 
-def _slots_that_fit(decoder: Decoder, context: int, spare: int | None) -> int:
-    """What one whole sequence leaves of the `spare` bytes goes half to more slots and half to more pages."""
+def _prefixes_wanted(decoder: Decoder, asked: int | None, spare: int | None) -> tuple[int, int]:
+    """Pages and snapshots. Where there is recurrent state, each get half of the bytes."""
+    size = asked if asked is not None else _PREFIX_BYTES if spare is None else min(_PREFIX_BYTES, spare // 4)
+    state, page = state_bytes_per_sequence(decoder), decoder.cache_bytes_per_token * PAGE_TOKENS
+    snapshots = max(size // 2 // state, _LEAST_SNAPSHOTS if asked is None else 0) if state else 0
+    return (size // 2 if state else size) // page if page else pages_for(_SHARED_TOKENS), snapshots
+
+
+def _states_that_fit(decoder: Decoder, context: int, spare: int | None, most: int) -> int:
+    """What one whole sequence leaves of the `spare` bytes goes half to slots and snapshots, and half to more pages."""
     state = state_bytes_per_sequence(decoder)
     if not state:
         return 0
     if spare is None:
-        return BATCH_SEQUENCES
+        return most
     left = spare - state - pages_for(context) * PAGE_TOKENS * decoder.cache_bytes_per_token
-    return min(BATCH_SEQUENCES, 1 + left // 2 // state)
+    return min(most, 1 + left // 2 // state)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from skerry.engine.arguments import check_choice, whole_number
 from skerry.errors import SkerryError
-from skerry.executor import Executor, Limits
+from skerry.executor import CacheMemory, Executor, Limits
 from skerry.layers.decoder import Decoder
 from skerry.machine import default_threads, memory_limit
 
@@ -21,21 +21,25 @@ class Device:
     threads: int
     memory: int | None  # bytes, where the system says
 
-    def start(self, decoder: Decoder, limits: Limits) -> Executor:
+    def start(self, decoder: Decoder, limits: Limits) -> tuple[Executor, CacheMemory]:
         if self.backend == "cpu":
             from skerry.backends.cpu.executor import CpuExecutor
 
-            return CpuExecutor(decoder, limits, threads=self.threads)
+            native = CpuExecutor(decoder, limits, threads=self.threads)
+            return native, native.memory
+        import torch
+
+        from skerry.backends.torch.cache_memory import TorchMemory
+        from skerry.backends.torch.executor import TorchExecutor
+
         if self.backend == "triton":
             from skerry.backends.triton.executor import TritonExecutor
 
-            return TritonExecutor(decoder, limits, device=self.name)
-        import torch
-
-        from skerry.backends.torch.executor import TorchExecutor
-
+            fused = TritonExecutor(decoder, limits, device=self.name)
+            return fused, TorchMemory(fused, fused.resident.shared_cache, fused.resident.shared_states)
         torch.set_num_threads(self.threads)
-        return TorchExecutor(decoder, limits, device=self.name)
+        reference = TorchExecutor(decoder, limits, device=self.name)
+        return reference, TorchMemory(reference, reference.cache, reference.states)
 
 
 def check_threads(threads: int | None) -> int:

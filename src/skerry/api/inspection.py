@@ -8,8 +8,10 @@ from fractions import Fraction
 from skerry.api.capacity import WORKING_BYTES, check_context, state_bytes_per_sequence, tokens_that_fit
 from skerry.api.devices import choose_device
 from skerry.api.sources import Source, open_model
+from skerry.cache.layout import CACHE_FORMATS
 from skerry.engine.arguments import check_choice, whole_number
 from skerry.formats import Format, row_bytes
+from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.ops import NgramTable
@@ -66,11 +68,11 @@ def inspect(
     backend: str = "auto",
 ) -> Inspection:
     """Takes `load`'s options. With a scheme it shows what quantizing would give, and quantizes nothing."""
-    check_choice("kv", kv, "f16")
+    check_choice("kv", kv, *CACHE_FORMATS)
     context = None if context is None else whole_number("context", context, 1)
     chosen = choose_device(device, backend, threads)
     opened = open_model(model, scheme)
-    decoder, plan = opened.decoder, plan_formats(opened, scheme)
+    decoder, plan = with_cache_format(opened.decoder, kv.lower()), plan_formats(opened, scheme)
     check_context(decoder, context)
     sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
     shares = _shares_read(decoder)

@@ -108,12 +108,12 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[GenerationOptions],
     ) -> ChatStream:
-        """The assistant's next turn. What the messages share with the last chat is not computed again."""
+        """The assistant's next turn."""
         settings = self._settings(options)
         turn = self._chats.open(
             messages, tools, tool_choice, response_format, parallel_tool_calls, chat_template_kwargs
         )
-        return ChatStream(self._stream(turn.ids, settings, turn.constraint, continues_chat=True), turn.parser)
+        return ChatStream(self._stream(turn.ids, settings, turn.constraint), turn.parser)
 
     def chat(
         self,
@@ -161,6 +161,7 @@ class Model:
                 while waiting and len(running) < BATCH_SEQUENCES:
                     index, ids = waiting.popleft()
                     stream = self._stream(ids, settings)
+                    stream.request.watched = False
                     running[stream] = index, []
                     batch.add(stream)
                 for stream, piece in batch.step():
@@ -192,16 +193,14 @@ class Model:
         self._engine.check_open()
         return check_options(options, self._text.sampling_defaults)
 
-    def _stream(
-        self, ids: list[int], settings: Settings, constraint: Constraint | None = None, continues_chat: bool = False
-    ) -> Stream:
+    def _stream(self, ids: list[int], settings: Settings, constraint: Constraint | None = None) -> Stream:
         tokenizer = self.tokenizer if settings.stop else self._text.tokenizer
         detokenizer = Detokenizer(tokenizer, ids, settings.stop) if tokenizer else None
         room = self.context - len(ids)
         most = room if settings.max_tokens is None else min(settings.max_tokens, room)
         end_tokens = frozenset() if settings.ignore_eos else self._text.end_tokens
         sampler = Sampler(settings.sampling, self.vocabulary)
-        request = Generation(ids, sampler, most, end_tokens, continues_chat, constraint, settings.logprobs)
+        request = Generation(ids, sampler, most, end_tokens, settings.reuse_prefix, constraint, settings.logprobs)
         return Stream(self._engine, request, detokenizer)
 
 

@@ -19,6 +19,7 @@ class GenerationOptions(TypedDict, total=False):
     max_tokens: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
+    reuse_prefix: bool | None  # False neither starts from the prefix cache nor adds to it
     seed: int | None
     temperature: float | None
     top_k: int | None
@@ -38,6 +39,7 @@ class Settings:
     stop: tuple[str, ...]
     ignore_eos: bool
     logprobs: int | None
+    reuse_prefix: bool
 
 
 def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = MappingProxyType({})) -> Settings:
@@ -53,4 +55,5 @@ def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = Mapp
         stop,
         bool(given.get("ignore_eos")),
         whole_number("logprobs", given["logprobs"], 0, MOST_ALTERNATIVES) if "logprobs" in given else None,
+        bool(given.get("reuse_prefix", True)),
     )

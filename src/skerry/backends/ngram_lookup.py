@@ -31,6 +31,16 @@ class NgramLookup:
         rows: np.ndarray = np.concatenate(values)[places]
         return rows.reshape(-1, self._table.width)
 
+    def history(self, slot: int) -> np.ndarray:
+        """What the slot remembers, as bytes."""
+        return np.array(self._latest[slot], np.int32).view(np.uint8)
+
+    def restore(self, slot: int, contents: np.ndarray) -> np.ndarray:
+        """Take a `history` from the front of `contents`, and return the rest."""
+        size = 4 * (len(self._multipliers) - 1)
+        self._latest[slot] = contents[:size].view(np.int32).tolist()
+        return contents[size:]
+
     def _windows(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """int64 [tokens, longest n-gram]: each token, then those before it."""
         reach, end = len(self._multipliers) - 1, self._table.end_of_text

@@ -1,10 +1,13 @@
 """Checks on the values that users pass in."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 from skerry.errors import SkerryError
+
+_SIZE = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]+)?) ?(?P<prefix>[kmgt]?)(?P<unit>ib|b|)")
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
@@ -23,6 +26,16 @@ def check_number(name: str, value: object, least: float, most: float | None = No
     if not (real and least <= number <= (most or sys.float_info.max)):  # type: ignore[operator]
         span = f"of {least:g} or more" if most is None else f"from {least:g} to {most:g}"
         raise SkerryError(f"{name} must be a number {span}, not {value!r}.")
+
+
+def byte_size(name: str, value: object) -> int:
+    """A number of bytes, or a text such as 512MiB or 1.5GB."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip().lower())):
+        base = 1000 if size["unit"] == "b" else 1024
+        return int(float(size["number"]) * base ** " kmgt".index(size["prefix"] or " "))
+    raise SkerryError(f"{name} must be a size, such as 512MiB or 8GiB, not {value!r}.")
 
 
 def check_choice(name: str, value: object, *choices: str) -> None:

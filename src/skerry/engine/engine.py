@@ -5,19 +5,21 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
+from skerry.cache.folder import CacheFolder
+from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Generation, Request
 from skerry.engine.scheduler import Scheduler
 from skerry.engine.statistics import Statistics
 from skerry.errors import SkerryError
-from skerry.executor import Executor
+from skerry.executor import CacheMemory, Executor
 
 
 class Engine:
     """Safe to call from several threads, whose requests then share steps. It trusts ids and lengths to be valid."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, memory: CacheMemory, folder: CacheFolder | None = None) -> None:
         self.limits = executor.limits
-        self.scheduler = Scheduler(executor.limits)
+        self.scheduler = Scheduler(self.limits, Prefixes(self.limits, memory, folder))
         self._executor: Executor | None = executor
         self._unreleased: Executor | None = executor
         self._lock = threading.RLock()  # a signal handler may close the engine while its thread holds this
@@ -70,9 +72,18 @@ class Engine:
     def statistics(self) -> Statistics:
         """Never waits, so during another thread's step the numbers may be a step apart."""
         scheduler = self.scheduler
-        held, running, waiting = scheduler.census()
+        held, cached, running, waiting = scheduler.census()
         return Statistics(
-            self.limits.pages - held, held, 0, running, waiting, self._steps, self._computed, 0, self._generated, 0
+            free_pages=self.limits.pages - held - cached,
+            held_pages=held,
+            cached_pages=cached,
+            running=running,
+            waiting=waiting,
+            steps=self._steps,
+            computed_tokens=self._computed,
+            cached_tokens=scheduler.prefixes.reused_tokens,
+            generated_tokens=self._generated,
+            preemptions=scheduler.preemptions,
         )
 
     def close(self) -> None:
@@ -85,7 +96,12 @@ class Engine:
                 self._step_ended.wait()
             executor, self._unreleased = self._unreleased, None
         if executor:
-            executor.close()
+            try:
+                if self._stepper is None:  # not a fork in the middle of a step
+                    self.scheduler.retire()  # the last snapshots reach the disk
+            finally:
+                self.scheduler.tree.snapshots.clear()
+                executor.close()
 
     def _step(self, executor: Executor) -> None:
         try:
@@ -97,7 +113,7 @@ class Engine:
                     request.cached = 0  # a step that is cut short leaves recurrent state half updated
             logits = executor.run([chunk for _, chunk in step])
             self._steps += 1
-            row = 0
+            row, ended = 0, False
             for request, chunk in step:
                 self._computed += len(chunk.tokens)
                 if chunk.outputs:
@@ -107,7 +123,12 @@ class Engine:
                     except SkerryError as error:
                         request.fail(error)
                     row += chunk.outputs
-                request.cached = chunk.start + len(chunk.tokens)  # last, so an interrupted chunk is computed again
+                # Last, so that an interrupted chunk is computed again.
+                self.scheduler.computed(request, chunk.start + len(chunk.tokens))
+                if request.finished:
+                    ended = True
+            if ended:
+                self.scheduler.retire()
         except BaseException:
-            self.scheduler.recover()
+            self.scheduler.interrupted = True
             raise

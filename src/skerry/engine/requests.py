@@ -7,8 +7,9 @@ from typing import Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
+from skerry.cache.tree import Node
 from skerry.engine.logprobs import Logprobs, logprobs
-from skerry.engine.sampler import Sampler, not_a_number
+from skerry.engine.sampler import NotANumber, Sampler, not_a_number
 from skerry.errors import SkerryError
 
 Result = TypeVar("Result")
@@ -30,14 +31,21 @@ class Request(ABC, Generic[Result]):
 
     lookahead: int  # unread results at which it pauses, so that a forgotten stream does not slow the others
 
-    def __init__(self, tokens: list[int], continues_chat: bool = False) -> None:
-        self.tokens = tokens
-        self.continues_chat = continues_chat  # whether it may start from the pages of the last such request
+    def __init__(self, tokens: list[int], shares_prefix: bool = False) -> None:
+        self.tokens, self.prompt_tokens = tokens, len(tokens)
+        self.shares_prefix = shares_prefix  # whether it starts from the prefix tree, and adds to it
+        self.watched = True  # whether someone sees each result as it comes
         self.results: deque[Result | SkerryError] = deque()
-        self.finished = self.cancelled = False
+        self.finished = self.cancelled = self.poisoned = False
+        self.running = False  # from its first step until it is preempted
         self.pages: list[int] = []
+        self.path: list[Node] = []  # of the leading pages, which belong to the tree
         self.slot: int | None = None  # of recurrent state
         self.cached = 0  # leading tokens whose keys and values are in `pages`, and which the state has seen
+        self.reached = 0  # the most that `cached` has been
+        self.landmarks: set[int] = set()  # positions at which it left the tree
+        self.latest_snapshot: Node | None = None
+        self.used_ns = 0  # when it started from the tree's root
         self.reused = 0  # tokens of the prompt that it found in the cache
         self.answered = 0  # leading tokens whose logits are not needed, or no longer
 
@@ -50,7 +58,7 @@ class Request(ABC, Generic[Result]):
         self.finished = self.cancelled = True
 
     def fail(self, error: SkerryError) -> None:
-        self.finished, self.continues_chat = True, False
+        self.finished, self.poisoned = True, isinstance(error, NotANumber)
         self.results.append(error)
 
     def take(self) -> Result:
@@ -71,11 +79,11 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
         sampler: Sampler,
         max_tokens: int,
         end_tokens: Set[int],
-        continues_chat: bool = False,
+        shares_prefix: bool = True,
         constraint: Constraint | None = None,
         alternatives: int | None = None,
     ) -> None:
-        super().__init__(prompt, continues_chat)
+        super().__init__(prompt, shares_prefix)
         self.answered = len(prompt) - 1
         self.finished = not max_tokens
         self._sampler, self._end_tokens = sampler, end_tokens

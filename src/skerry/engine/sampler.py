@@ -121,7 +121,11 @@ class Sampler:
         return words
 
 
-def not_a_number() -> SkerryError:
-    return SkerryError(
+class NotANumber(SkerryError):
+    """Whatever the request left in the cache may be to blame."""
+
+
+def not_a_number() -> NotANumber:
+    return NotANumber(
         "The model's logits are NaN or infinite. Its weights are probably damaged: download or quantize it again."
     )

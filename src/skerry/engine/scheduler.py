@@ -3,148 +3,170 @@
 from collections import deque
 from typing import Any
 
-from skerry.cache.layout import pages_for
+from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.cache.pages import PagePool
+from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Request
 from skerry.executor import Chunk, Limits
 
 STEP_OUTPUTS = 128  # rows of logits in a step, which bounds the executor's largest buffer
+PROMPT_TOKENS_BESIDE_STREAMS = 128  # in a step that someone's next token waits for
+
+Step = list[tuple[Request[Any], Chunk]]
 
 
 class Scheduler:
-    """Older requests come first for pages. One that loses its pages waits, and later computes its tokens again.
+    """Older requests come first for pages. One that loses its pages waits, and resumes from what the tree still has.
 
     Where the model has recurrent state, a request first needs a slot, and it loses its slot and its pages together.
 
-    Any thread may `add`; one at a time calls the rest. A page leaves its old owner before it reaches the new one, so
-    an interrupt can at worst mislay pages, and `recover` finds them.
+    Any thread may `add` or take a `census`; one at a time calls the rest.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, prefixes: Prefixes) -> None:
         if limits.pages < pages_for(limits.context):
             raise ValueError("the cache must hold one whole context")
-        self.pool = PagePool(limits.pages)
-        self.slots = PagePool(limits.slots)
-        self._recurrent = limits.slots > 0
-        self._step_tokens = limits.step_tokens
+        self.prefixes, self.tree, self.slots = prefixes, prefixes.tree, PagePool(limits.slots)
+        self.preemptions = 0
+        self.interrupted = False  # set after any exception, so that the accounts are put right before their next use
+        self._limits, self._recurrent = limits, limits.slots > 0
         self._arrivals: deque[Request[Any]] = deque()
         self._requests: list[Request[Any]] = []  # oldest first
-        self._last_chat: Request[Any] | None = None  # finished, and kept for the next turn to start from
 
     def add(self, request: Request[Any]) -> None:
         self._arrivals.append(request)
 
-    def schedule(self) -> list[tuple[Request[Any], Chunk]]:
-        self._retire_and_admit()
-        decoding: list[Request[Any]] = []
-        prompting: list[Request[Any]] = []
-        short_of_pages = False
-        for request in self._requests:
-            if _paused(request):
-                continue
-            if self._recurrent and request.slot is None and (short_of_pages or not self._seat(request)):
-                continue
-            missing = pages_for(len(request.tokens)) - len(request.pages)
-            if missing and (short_of_pages or not self._grow(request, missing)):
-                short_of_pages = True  # younger requests would only take pages to lose them again
-                continue
-            (decoding if request.cached + 1 == len(request.tokens) else prompting).append(request)
-
-        step = []
-        tokens_left, outputs_left = self._step_tokens, STEP_OUTPUTS
-        for request in decoding + prompting:  # a long prompt must not hold up others' streams
-            start = request.cached
-            first_output = max(start, request.answered)
-            end = min(len(request.tokens), start + tokens_left, first_output + outputs_left)
-            if end > start:
-                outputs = max(0, end - first_output)
-                chunk = Chunk(request.tokens[start:end], start, request.pages, outputs, request.slot or 0)
-                step.append((request, chunk))
-                tokens_left, outputs_left = tokens_left - (end - start), outputs_left - outputs
-        return step
-
-    def census(self) -> tuple[int, int, int]:
-        """Pages held, and sequences running and waiting."""
-        live = [request for request in {*self._requests, *self._arrivals.copy()} if not request.finished]
-        running = sum(bool(request.pages) for request in live)
-        return sum(len(request.pages) for request in live), running, len(live) - running
-
-    def recover(self) -> None:
-        """Put the accounts right after an exception, wherever it struck."""
-        holders = [*self._requests, self._last_chat] if self._last_chat else self._requests
-        self.pool.free_all_except(page for request in holders for page in request.pages)
-        self.slots.free_all_except(request.slot for request in holders if request.slot is not None)
-
-    def _retire_and_admit(self) -> None:
-        for request in [request for request in self._requests if request.finished]:
-            if not (request.continues_chat and request.cached):
-                self._release(request)
-            elif request is not self._last_chat:
-                self._forget_last_chat()
-                self._last_chat = request
-            self._requests.remove(request)
+    def schedule(self) -> Step:
+        self.retire()
         while self._arrivals:
             request = self._arrivals[0]
             if not request.finished and request not in self._requests:
                 self._requests.append(request)
-                self._resume_last_chat(request)
             self._arrivals.popleft()
+        decoding, prompting = self._runnable()
+        step: Step = [
+            (each, Chunk(each.tokens[-1:], each.cached, each.pages, len(each.tokens) - each.answered, each.slot or 0))
+            for each in decoding[: min(STEP_OUTPUTS, self._limits.step_tokens)]
+        ]
+        if prompting:
+            tokens = self._limits.step_tokens - len(step)
+            if any(request.watched for request in decoding):
+                tokens = min(tokens, PROMPT_TOKENS_BESIDE_STREAMS)
+            step += self._prompt_chunks(prompting, tokens, STEP_OUTPUTS - len(step))
+        return step
 
-    def _resume_last_chat(self, request: Request[Any]) -> None:
-        last = self._last_chat
-        if last and request.continues_chat:
-            most = min(last.cached, request.answered)
-            shared = next((i for i in range(most) if last.tokens[i] != request.tokens[i]), most)
-            if self._recurrent and shared < last.cached:  # a state cannot go back
-                shared = 0
-            kept = pages_for(shared)
-            last.cached = 0
-            last.pages, request.pages = last.pages[kept:], last.pages[:kept]
-            last.slot, request.slot = None, last.slot
-            request.cached = shared
-            self._forget_last_chat()
+    def computed(self, request: Request[Any], end: int) -> None:
+        request.cached, request.running = end, True
+        if end > request.reached:
+            request.reached = end
+        if end // PAGE_TOKENS > len(request.path):
+            self.prefixes.publish(request)
 
-    def _forget_last_chat(self) -> None:
-        last, self._last_chat = self._last_chat, None
-        if last:
-            self._release(last)
+    def retire(self) -> None:
+        if self.interrupted:
+            self.prefixes.recover(self._requests)
+            self.slots.free_all_except(request.slot for request in self._requests if request.slot is not None)
+            self.interrupted = False
+        for request in [request for request in self._requests if request.finished]:
+            self.prefixes.retire(request)
+            self._unseat(request)
+            self._requests.remove(request)
+
+    def census(self) -> tuple[int, int, int, int]:
+        """Pages held and pages cached, then sequences running and sequences waiting."""
+        live = [request for request in {*self._arrivals.copy(), *self._requests} if not request.finished]
+        held = {page for request in live for page in request.pages}
+        shared = {node for request in live for node in request.path}
+        running = sum(request.running for request in live)
+        cached = min(max(self.tree.size - len(shared), 0), self._limits.pages - len(held))
+        return len(held), cached, running, len(live) - running
+
+    def _runnable(self) -> tuple[list[Request[Any]], list[Request[Any]]]:
+        """Those with one token to compute and those with more, all with the pages that they need."""
+        decoding: list[Request[Any]] = []
+        prompting: list[Request[Any]] = []
+        under_way: set[bytes | None] = set()
+        short_of_pages = False  # then younger requests would only take pages to lose them again
+        for request in self._requests:
+            if _paused(request) or (short_of_pages and not request.running):
+                continue
+            if self._recurrent and request.slot is None and not self._seat(request):
+                continue
+            work = None
+            if request.cached < request.answered:
+                work = self.prefixes.catch_up(request)
+                if work and work in under_way:  # an older request is about to compute it for both
+                    continue
+            missing = pages_for(len(request.tokens)) - len(request.pages)
+            if missing and (short_of_pages or not self._grow(request, missing)):
+                short_of_pages = True
+                continue
+            under_way.add(work)
+            (decoding if request.cached + 1 == len(request.tokens) else prompting).append(request)
+        return decoding, prompting
+
+    def _prompt_chunks(self, prompting: list[Request[Any]], tokens: int, outputs: int) -> Step:
+        """Short prompts go first, so that a long one does not hold them up, but half is kept for the oldest."""
+        step: Step = []
+        reserved = min(_remaining(prompting[0]), -(-tokens // 2))
+        for request in sorted(prompting, key=_remaining):
+            if request is prompting[0]:
+                reserved = 0
+            start = request.cached
+            first_output = max(start, request.answered)
+            end = min(len(request.tokens), start + tokens - reserved, first_output + outputs)
+            if end > start:
+                end = self.prefixes.chunk_end(request, end)
+                chunk = Chunk(
+                    request.tokens[start:end], start, request.pages, max(0, end - first_output), request.slot or 0
+                )
+                step.append((request, chunk))
+                tokens, outputs = tokens - (end - start), outputs - chunk.outputs
+        return step
 
     def _seat(self, request: Request[Any]) -> bool:
-        """Find a slot, if need be that of a paused request. Running ones keep theirs, and will finish or pause."""
+        """Find a slot, if need be that of a paused or a waiting request. Running ones will finish or pause."""
         if not self.slots.free:
-            self._forget_last_chat()
-        if not self.slots.free:
-            paused = [other for other in self._requests if other.slot is not None and _paused(other)]
-            if not paused:
+            younger = self._requests[self._requests.index(request) + 1 :]
+            idle = [other for other in self._requests if _paused(other)] + [
+                each for each in younger if not each.running
+            ]
+            if not (seated := [other for other in idle if other.slot is not None]):
                 return False
-            self._release(min(paused, key=lambda other: other.cached))
+            self._preempt(min(seated, key=lambda other: other.cached))
         request.slot = self.slots.take(1)[0]
         return True
 
     def _grow(self, request: Request[Any], missing: int) -> bool:
         """Find pages, if need be those of paused requests and then of younger ones."""
-        if missing > self.pool.free:
-            self._forget_last_chat()
-        if missing > self.pool.free:
+        if missing > self.tree.available:
             younger = self._requests[self._requests.index(request) + 1 :]
             paused = [other for other in self._requests if _paused(other) and other is not request]
-            victims = list(dict.fromkeys(paused + younger[::-1]))
-            if missing > self.pool.free + sum(len(victim.pages) for victim in victims):
+            victims = dict.fromkeys(paused + younger[::-1])
+            kept = set[int]().union(*(other.pages for other in self._requests if other not in victims))
+            if missing > self._limits.pages - len(kept):
                 return False
             for victim in victims:
-                if missing > self.pool.free:
-                    self._release(victim)
-        request.pages = request.pages + self.pool.take(missing)
+                if missing > self.tree.available:
+                    self._preempt(victim)
+        request.pages = request.pages + self.tree.take(missing)
         return True
 
-    def _release(self, request: Request[Any]) -> None:
-        request.cached = 0
-        pages, request.pages = request.pages, []
+    def _preempt(self, request: Request[Any]) -> None:
+        self.preemptions += request.running
+        request.running = False
+        self.prefixes.release(request)
+        self._unseat(request)
+
+    def _unseat(self, request: Request[Any]) -> None:
         slot, request.slot = request.slot, None
-        self.pool.give_back(pages)
         if slot is not None:
             self.slots.give_back([slot])
 
 
 def _paused(request: Request[Any]) -> bool:
     return len(request.results) >= request.lookahead
+
+
+def _remaining(request: Request[Any]) -> int:
+    return len(request.tokens) - request.cached

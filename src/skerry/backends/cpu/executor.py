@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from skerry.backends.cpu.cache_memory import CpuMemory
 from skerry.backends.cpu.descriptor import Descriptor
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
@@ -50,12 +51,19 @@ class CpuExecutor:
         self._team = Team(self.isa, threads or default_threads())
         self._step = Descriptor(limits, max(_SPAN_ROWS // group, 1), self._team.threads)
         self._weights = PackedWeights(self.isa)
-        recorder = Recorder(self.isa, self._step, self._weights, PagedCache(layers, limits.pages, self._step))
+        cache = PagedCache(layers, limits.pages, self._step)
+        recorder = Recorder(self.isa, self._step, self._weights, cache)
         self._state = recorder.input(decoder.state_width) if blocks.start else None
         result = decoder.forward(recorder, blocks, self._state)
         self._result_width = result.width
         self._program, self._result = recorder.finish(result)
         self._lookups, self._sorted_choices = recorder.lookups, recorder.sorted_choices
+        # A page starts with its first layer.
+        pages = np.asarray(cache.slots(layers[0].cache)["cache"]) if layers else np.empty(0, np.uint8)
+        lookups = [lookup for lookup, _ in self._lookups]
+        self.memory = CpuMemory(
+            pages.reshape(limits.pages, len(pages) // limits.pages), recorder.states, lookups, self._slots
+        )
         self._weights.load(self._team)
 
     def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
@@ -79,6 +87,7 @@ class CpuExecutor:
     def close(self) -> None:
         if self._team.close.alive:
             self._team.close()
+            self.memory.close()
             del self._program, self._weights, self._step, self._result, self._state, self._lookups
 
 

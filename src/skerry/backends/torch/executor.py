@@ -42,6 +42,10 @@ class TorchExecutor:
             x = None if state is None else torch.tensor(state, dtype=torch.float32, device=self.weights.device)
             return self.decoder.forward(self.step_ops(chunks), self.blocks, x).numpy(force=True)
 
+    def restored(self, slot: int, position: int) -> None:
+        """Note that a slot was given the state that follows `position` tokens."""
+        self._slots.restore(slot, position)
+
     def fired_experts(self) -> list[np.ndarray]:
         return []
 

@@ -71,4 +71,5 @@ class RecurrentRecorder(Tape):
         """The slots of a `Recurrent` record. Memory is committed as sequences first use it."""
         step, size = self._step, round_up(state.bytes_per_sequence, 64)
         states = reserve(step.slots * size, huge_pages=size >= _LARGE_STATE)
+        self.states.append(states.reshape(step.slots, size))
         return {"runs": step.runs, "run_count": step.run_count, "states": states, "slot_bytes": size}

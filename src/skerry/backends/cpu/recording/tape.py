@@ -20,6 +20,7 @@ class Tape:
         self._isa, self._step, self._weights, self._cache = isa, step, weights, cache
         self._calls: list[Call | HostCall | RowPass] = []
         self.sorted_choices: list[tuple[int, RowSet]] = []  # of each layer with experts, after their number
+        self.states: list[np.ndarray] = []  # uint8 [slots, bytes] for each recurrent operation
         self.lookups: list[tuple[NgramLookup, Buffer]] = []  # each fills its buffer before a step's native call
 
     def input(self, width: int) -> Tensor:
