@@ -43,7 +43,8 @@ class Chats:
             raise SkerryError(f"parallel_tool_calls must be True or False, not {parallel_tool_calls!r}.")
         try:
             checked = check_tools(tools)
-            ids = self._prompts.chat(messages, checked, variables)
+            shown = None if tool_choice == "none" else checked  # a model that sees them misspells its way to a call
+            ids = self._prompts.chat(messages, shown, variables)
             ending = self._text.require_tokenizer().decode(ids[-_ENDING:])
             source = self._text.require_template().source(checked)
             turn = plan_turn(source, ending, checked, tool_choice, response_format, parallel_tool_calls)

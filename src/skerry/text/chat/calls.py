@@ -31,12 +31,15 @@ class CallReader:
         self._name = self._held = ""
         self._announced = self._known_only = False
 
-    def section(self, bare: bool = False) -> Step[bool]:
-        """Read a run of calls, and say if there was one. Whatever is not part of a call is left unread."""
+    def section(self, trigger: str) -> Step[bool]:
+        """Read a run of calls that starts with `trigger`, and say if there was one. Anything else is left unread.
+
+        With no trigger to mark it, only a tool's name tells a call from other JSON.
+        """
         reader, form = self._reader, self._form
-        self._kept, self._known_only, before = reader.at, bare, self.count
+        self._kept, self._known_only, before = reader.at, not trigger, self.count
         try:
-            yield from reader.expect("" if bare else form.opening)
+            yield from reader.expect(form.opening.replace(form.trigger, trigger))
             yield from self._call()
             while form.closing and not (yield from reader.accept(form.closing)):
                 yield from reader.accept(form.separator)
@@ -108,6 +111,7 @@ class CallReader:
         if not finished:
             self._add("{}")
             self._finish()
+        self._kept = reader.at
 
     def _string(self) -> Step[str]:
         pieces: list[str] = []
@@ -157,15 +161,21 @@ class CallReader:
             self._add('"')
             return
         pieces: list[str] = []
+        resume = start
         with suppress(Malformed):
             yield from reader.run()
             yield from reader.json(pieces.append)
+            if pieces[0] in ("{", "["):  # whatever follows, a closing tag in one of its strings is not the end
+                resume = reader.at
             yield from reader.expect(closing)
             if fits("".join(pieces), types):
                 self._add("".join(pieces))
                 return
-        reader.at, pieces = start, []
+        cut_off = reader.ended and reader.at == len(reader.text)
+        reader.at, pieces = resume, [reader.text[start:resume]]
         try:
+            if cut_off and types and "string" not in types:
+                raise Malformed
             yield from self._bare_text(closing, followers, pieces.append)
         except Malformed:
             reader.at = start

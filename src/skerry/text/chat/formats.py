@@ -21,6 +21,7 @@ class CallFormat:
     signature: tuple[str, ...]  # a chat template that holds all of these uses the format
     trigger: str  # how the first call starts
     call: str
+    misspelling: str = ""  # what some models write in place of the trigger
     opening: str = ""
     separator: str = ""
     closing: str = ""
@@ -30,6 +31,10 @@ class CallFormat:
     parallel: bool = True  # whether a turn can hold several calls
     bare: bool = False  # whether a call that starts the turn may leave `opening` out
     channels: bool = False  # whether a turn is a series of Harmony messages
+
+    @property
+    def triggers(self) -> list[str]:
+        return [self.trigger, self.misspelling] if self.misspelling else [self.trigger]
 
     @property
     def spelled_call(self) -> str:
@@ -142,6 +147,7 @@ CALL_FORMATS = (
         ("<|tool_call|>", "<|start_of_role|>"),
         "<|tool_call|>",
         "$object",
+        misspelling="<tool_call>",  # Granite 3.1 1B nearly always does
         opening="<|tool_call|>[",
         separator=", ",
         closing="]",

@@ -17,8 +17,8 @@ from skerry.text.chat.turn import Turn
 _ANY = "/(?s:.*)/"
 _SPACE = r"/\s*/"
 _GAP = r"/[ \n]{0,2}/"
-# With free white space, a weak model can write it for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# With free white space, a weak model can write it for ever. With none, one that wants to indent writes "{}".
+_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _IDS = {"numbered": "/[0-9]{1,6}/", "nine characters": "/[A-Za-z0-9]{9}/"}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 _ACROSS_PARAMETERS = _COMBINING | {
@@ -76,7 +76,7 @@ class _Grammar:
         form = self._turn.calls
         if form is None or form.channels:
             return f"{_quoted(HARMONY_FINAL)} {self._lexeme(_without('<|channel|>'))}"
-        return self._lexeme(f"{_without(form.trigger)} {self._not_a_block()}")
+        return self._lexeme(f"{_without(*form.triggers)} {self._not_a_block()}")
 
     def _not_a_block(self) -> str:
         """Keeps text from starting as reasoning or a bare call does."""
@@ -94,7 +94,7 @@ class _Grammar:
         rest = f"{named} {more} {self._fixed(form.closing)}"
         trigger = _quoted(form.trigger)
         if turn.choice == "auto" and turn.answer is None and not form.channels:
-            head = self._rule(self._lexeme(f"({_ANY} {trigger}) {self._not_a_block()}"), "[lazy]")
+            head = self._rule(self._lexeme(f"({_ANY} {_one_of(form.triggers)}) {self._not_a_block()}"), "[lazy]")
         else:
             head = trigger if form.channels else self._lexeme(f"{_GAP} {trigger}")
         starts = [f"{head} {self._fixed((form.opening + lead).removeprefix(form.trigger))}"]
@@ -142,12 +142,10 @@ class _Grammar:
             return f"{self._json(whole)} {self._fixed(closing)}"
         texts = []
         for option in options:
-            if "const" in option or option.get("type") == "null":
-                texts.append(_quoted(bare_value(option.get("const"))))
-            elif option.get("type") == "string":
+            if option.get("type") == "string":
                 texts.append(_string(name, option))
-            elif option.get("type") in ("integer", "number", "boolean"):
-                _refuse(name, option.keys() & {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
+            elif "const" in option or option.get("type") == "null":
+                texts.append(_quoted(bare_value(option.get("const"))))
         return self._bare_value(texts, closing)
 
     def _bare_value(self, texts: list[str], closing: str) -> str:
@@ -160,11 +158,11 @@ def _string(name: str, schema: Schema) -> str:
     least, most = schema.get("minLength", 0), schema.get("maxLength", "")
     _refuse(name, [] if re.fullmatch(r"\d+,\d*", f"{least},{most}") else ["a length that is not a whole number"])
     text = f"/(?s:.{{{least},{most}}})/"
+    if "const" in schema:
+        text += f" & {_quoted(schema['const'])}"
     if (pattern := schema.get("pattern")) is not None:
         # A schema's pattern is searched for, and a lexeme's must match whole.
         start, body, end = re.fullmatch(r"(?s)(\^?)(.*?)((?<!\\)\$)?", str(pattern)).groups()  # type: ignore[union-attr]
-        if "|" in re.sub(r"\\.|\[.*?\]|\(.*\)", "", body):  # the anchors belong to one alternative each
-            start = end = "^" if start or end else ""
         body = re.sub(r"(?s)\\.|[/\n]", lambda at: {"/": r"\/", "\n": r"\n", r"\d": "[0-9]"}.get(at[0], at[0]), body)
         text += f" & ({'' if start else _ANY} /(?:{body})/ {'' if end else _ANY})"
     return f"({text})"
@@ -189,8 +187,12 @@ def _refuse(name: str, features: Iterable[str]) -> None:
         )
 
 
-def _without(marker: str) -> str:
-    return f"{_ANY} & ~({_ANY} {_quoted(marker)} {_ANY})"
+def _without(*markers: str) -> str:
+    return f"{_ANY} & ~({_ANY} {_one_of(markers)} {_ANY})"
+
+
+def _one_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(map(_quoted, texts))})"
 
 
 def _quoted(text: str) -> str:

@@ -60,12 +60,12 @@ class TurnParser:
         if self._turn.answer is not None:
             if not (yield from reader.sees(form.trigger)):
                 return  # a JSON answer, whose strings may spell anything
-        elif form.bare and (yield from calls.section(bare=True)):
+        elif form.bare and (yield from calls.section("")):
             yield from reader.run()
-        while (yield from reader.until([form.trigger, *ends], self._add_text, trim=True)) == form.trigger:
-            if not (yield from calls.section()):
-                self._add_text((yield from reader.run()) + form.trigger)
-                reader.at += len(form.trigger)
+        while (found := (yield from reader.until(form.triggers + ends, self._add_text, trim=True))) in form.triggers:
+            if not (yield from calls.section(found)):
+                self._add_text((yield from reader.run()) + found)
+                reader.at += len(found)
             elif not calls.broken:
                 yield from reader.run()
 

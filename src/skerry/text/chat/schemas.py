@@ -40,7 +40,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             members = branch.pop(union)
             waiting += [branch | resolve(member, root) for member in members]
         elif isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
-            found += [{"const": value, "type": type_of(value)} for value in values]
+            found += [branch | {"const": value, "type": type_of(value)} for value in values]
         elif isinstance(branch.get("type"), list):
             waiting += [branch | {"type": name} for name in branch["type"]]
         else:

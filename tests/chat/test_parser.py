@@ -1,0 +1,159 @@
+import json
+import random
+from functools import cache
+from itertools import pairwise
+
+import pytest
+
+from skerry.text import ChatTemplate
+from skerry.text.chat.formats import CALL_FORMATS, call_format
+from skerry.text.chat.history import render_history
+from skerry.text.chat.parser import TurnParser
+from tests.chat.samples import ASK, CALLS, SINGLE, TEMPLATES, TOOLS, exchange, loaded, parse, turn_of
+
+HERMES, HARMONY = turn_of(TEMPLATES["Hermes"]), turn_of(TEMPLATES["Harmony"])
+
+
+@cache
+def written(name):
+    """A turn with reasoning and calls, as the template spells it."""
+    template = ChatTemplate({"default": TEMPLATES[name]}, {})
+    turn = exchange(CALLS[:1] if name in SINGLE else CALLS, reasoning_content="Let me see.")
+    prompt, whole = (render_history(template, messages, TOOLS) for messages in (ASK, [*ASK, *turn]))
+    return whole.removeprefix(prompt).split("<|stop|>")[0]
+
+
+def test_every_format_has_a_sample_and_is_recognised():
+    assert {name: call_format(source).name for name, source in TEMPLATES.items()} == {
+        form.name: form.name for form in CALL_FORMATS
+    }
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_a_template_writes_parses_back(name):
+    reasoning, text, calls, broken = parse(turn_of(TEMPLATES[name]), *written(name))
+    assert (reasoning, text, broken) == ("Let me see.", "", False)
+    assert loaded(calls) == (CALLS[:1] if name in SINGLE else CALLS)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_any_chunking_of_any_damaged_turn_gives_one_result(name):
+    chooser, turn, whole = random.Random(name), turn_of(TEMPLATES[name]), written(name)
+    for _ in range(60):
+        text = whole
+        for _ in range(chooser.randrange(4)):
+            at, source = chooser.randrange(len(text) + 1), chooser.randrange(len(whole))
+            pasted = chooser.choice(["", " ", "\n", whole[source : source + chooser.randrange(30)]])
+            text = text[:at] + pasted + text[at + chooser.choice([0, 1, 9, 999]) :]
+        cuts = sorted(chooser.choices(range(len(text) + 1), k=chooser.randrange(40)))
+        expected = parse(turn, text)
+        assert parse(turn, *text) == expected, text
+        assert parse(turn, *(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))) == expected, text
+        if not expected[3]:
+            assert all(isinstance(arguments, dict) for _, arguments in loaded(expected[2])), text
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_turn_cut_off_anywhere_keeps_what_was_written(name):
+    turn, whole = turn_of(TEMPLATES[name]), written(name)
+    complete = parse(turn, whole)[2][0][1]
+    for end in range(whole.index("007") + 3, whole.index("<b>"), 3):
+        _, text, calls, broken = parse(turn, whole[:end])
+        if calls:
+            assert broken and "007" in calls[0][1] and complete.startswith(calls[0][1].split("<")[0])
+        else:
+            assert "007" in text and whole[:end].endswith(text)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_long_arguments_stream(name):
+    parser, whole = TurnParser(turn_of(TEMPLATES[name])), written(name)
+    first, *rest = parser.feed(whole[: whole.index("東京") + 2]).tool_calls
+    assert first.name == "find" and "".join(delta.arguments for delta in rest).endswith("東京")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "find", "arguments": {"count": oops}}\n</tool_call> Done.',
+        'Use <tool_call> like so: <tool_call>{"arguments": {}}</tool_call>',
+        '<tool_call>{"name": "find", "arguments": [1]}</tool_call>',
+        '<tool_call>{"name": "find", "arguments": {"a": NaN}}</tool_call>',
+        "  A <think> tag, and a near miss: <tool_ca",
+        " \n",
+    ],
+)
+def test_what_is_not_a_call_stays_text(text):
+    assert parse(HERMES, *text) == ("", text, [], False)
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ('{"arguments": {"a": 1}, "name": "find"}</tool_call>', {"a": 1}),
+        ('{ "name":"find" , "arguments":"{\\"a\\": 1}" }</tool_call>', {"a": 1}),
+        ('{"name": "find"}</tool_call>', {}),
+        ('{"name": "find", "arguments": {"a": "two\nlines"}}', {"a": "two\nlines"}),
+    ],
+)
+def test_the_liberties_that_models_take(body, arguments):
+    _, text, calls, _ = parse(HERMES, *f"On it.\n\n<tool_call>{body}\n")
+    assert (text, loaded(calls)) == ("On it.", [("find", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '"7"', '"7"'),
+        ({"type": "string"}, "", ""),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/text"}, "true", "true"),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": ["string", "number"]}, "12", 12),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "array"}, "[1,\n 2]", [1, 2]),
+        ({}, "1.5", 1.5),
+        ({}, "1.5 kg", "1.5 kg"),
+    ],
+)
+def test_bare_values_are_typed_by_the_schema(schema, text, value):
+    tool = {"name": "f", "parameters": {"properties": {"x": schema}, "$defs": {"text": {"type": "string"}}}}
+    call = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    calls = parse(turn_of(TEMPLATES["Qwen XML"], tools=[tool]), *call)[2]
+    assert json.dumps(loaded(calls)) == json.dumps([("f", {"x": value})])
+
+
+def test_the_prompt_may_open_or_close_the_reasoning():
+    source, text = TEMPLATES["Hermes"], "Hm <tool_call>\n</think>\n\nYes </think>"
+    assert parse(turn_of(source, "assistant: <think>\n"), *text)[:2] == ("Hm <tool_call>", "Yes </think>")
+    assert parse(turn_of(source, "assistant: <think>"), "Cut o")[:2] == ("Cut o", "")
+    assert parse(turn_of(source, "<think>\n\n</think>\n\n"), "<think>a")[:2] == ("", "<think>a")
+    assert parse(turn_of("no reasoning"), "<think>a</think>b")[:2] == ("", "<think>a</think>b")
+    granite = turn_of("between <think></think> and <response></response>")
+    assert parse(granite, *"<think>a</think><response>b</response>")[:2] == ("a", "b")
+
+
+def test_calls_are_read_only_where_they_are_allowed():
+    call, source = '<tool_call>{"name": "find"}</tool_call>', TEMPLATES["Hermes"]
+    assert parse(turn_of(source, tools=None), call)[1] == call
+    answer = json.dumps({"example": "[TOOL_CALLS]find[ARGS]{}"})
+    assert parse(turn_of(TEMPLATES["Mistral"], response_format={"type": "json_object"}), answer)[1] == answer
+    for person in ('{"name": "Ann", "parameters": {}}', '{"name": "find", "age": 3}'):
+        assert parse(turn_of(TEMPLATES["Llama 3"]), *person)[1:3] == (person, [])
+
+
+def test_granites_own_spelling_of_its_marker():
+    text = '<tool_call>[{"name": "find", "arguments": {}}]'
+    assert parse(turn_of(TEMPLATES["Granite 3"]), *text) == ("", "", [("find", "{}")], False)
+
+
+def test_harmonys_channels():
+    start = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    assert parse(HARMONY, *f"{start}<|channel|>final<|message|>Yes.") == ("Hm.", "Yes.", [], False)
+    preamble = "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant"
+    call = " to=functions.find<|channel|>commentary json<|message|>{}"
+    assert parse(HARMONY, *start, *preamble, *call) == ("Hm.", "Looking.", [("find", "{}")], False)
+    assert parse(HARMONY, "No header")[1] == "No header"
