@@ -1,4 +1,3 @@
-# ruff: noqa: RUF001
 """For each format, a small template that writes calls as the family's own does."""
 
 import json
