@@ -10,7 +10,9 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 import skerry
+from skerry.cli import options as shared
 from skerry.cli.options import Backend, Context, Device, Json, Kv, Scheme, Source, Threads, numbers
+from skerry.cli.serving import serve
 from skerry.cli.terminal import note
 
 app = typer.Typer(
@@ -64,20 +66,22 @@ def run(
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: Annotated[str | None, Option(help="The system message.")] = None,
-    max_tokens: Annotated[int | None, Option(help="Longest answer. [default: until the context is full]")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
-    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
-    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens that make up this probability.")] = None,
-    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")] = None,
-    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the top probability.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already seen.")] = None,
+    max_tokens: shared.MaxTokens = None,
+    seed: shared.Seed = None,
+    stop: shared.Stop = None,
+    temperature: shared.Temperature = None,
+    top_p: shared.TopP = None,
+    top_k: shared.TopK = None,
+    min_p: shared.MinP = None,
+    repetition_penalty: shared.RepetitionPenalty = None,
     scheme: Scheme = None,
     kv: Kv = "f16",
     context: Context = None,
     threads: Threads = None,
     device: Device = "auto",
     backend: Backend = "auto",
+    prefix_cache: shared.PrefixCache = None,
+    persist_cache: shared.PersistCache = None,
 ) -> None:
     """Answer a prompt, or chat. Sampling options default to the model's own."""
     from skerry.api.loading import prepare
@@ -103,7 +107,9 @@ def run(
         raise skerry.SkerryError("--system needs the chat template, which --raw turns off. Give only one of them.")
     given_inline = prompt not in (None, "-")
     prompt = None if prompt is None else read_prompt(prompt)
-    prepared = prepare(model, scheme, kv, context, threads, device, backend)
+    prepared = prepare(
+        model, scheme, kv, context, threads, device, backend, prefix_cache=prefix_cache, persist_cache=persist_cache
+    )
     if scheme is not None or prompt is None:
         check_first_turn(prepared, prompt, raw, system)
     if given_inline:
@@ -114,6 +120,9 @@ def run(
             conversation.hold()
         else:
             conversation.answer(prompt)
+
+
+app.command(cls=_Command)(serve)
 
 
 @app.command(cls=_Command)

@@ -1,0 +1,91 @@
+"""`skerry serve`."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from skerry.cli import options as shared
+from skerry.cli.terminal import note
+from skerry.server.limits import Limits
+
+
+def serve(
+    model: shared.Source,
+    host: Annotated[str, Option(help="Any address but this machine's loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="SKERRY_API_KEY", help="What clients must send.")
+    ] = None,
+    chat_template: Annotated[Path | None, Option(metavar="FILE", help="Jinja, in place of the model's own.")] = None,
+    max_queue: Annotated[int, Option(min=1, help="Answers that may run or wait. More get HTTP 429.")] = Limits.queue,
+    max_tokens: shared.MaxTokens = None,
+    seed: shared.Seed = None,
+    stop: shared.Stop = None,
+    temperature: shared.Temperature = None,
+    top_p: shared.TopP = None,
+    top_k: shared.TopK = None,
+    min_p: shared.MinP = None,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    scheme: shared.Scheme = None,
+    kv: shared.Kv = "f16",
+    context: shared.Context = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    backend: shared.Backend = "auto",
+    prefix_cache: shared.PrefixCache = None,
+    persist_cache: shared.PersistCache = None,
+) -> None:
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. Sampling options are the defaults for requests."""
+    from skerry.api.loading import prepare
+    from skerry.api.options import GenerationOptions, check_options
+    from skerry.server.address import listen, url_of
+
+    defaults = GenerationOptions(
+        max_tokens=max_tokens,
+        seed=seed,
+        stop=stop,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+    )
+    check_options(defaults)
+    with listen(host, port, api_key) as listener:
+        prepared = prepare(
+            model,
+            scheme,
+            kv,
+            context,
+            threads,
+            device,
+            backend,
+            chat_template=chat_template,
+            prefix_cache=prefix_cache,
+            persist_cache=persist_cache,
+        )
+        prepared.text.require_tokenizer()
+        with prepared.start() as loaded:
+            from skerry.server.app import Service
+            from skerry.server.running import Server
+
+            service = Service(loaded, _name(model), defaults, Limits(queue=max_queue))
+            server = Server(service, listener, api_key)
+            # uvicorn drains, and then repeats the signal to this handler. The default one would kill the process.
+            signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+            note(f"Serving {service.name}, with a context of {loaded.context} tokens, at {url_of(listener)}")
+            try:
+                server.run()
+            finally:
+                if service.pump.failure:
+                    note(f"Error: {service.pump.failure}")
+                    os._exit(1)  # closing the model would wait for a step that may never end
+
+
+def _name(model: str) -> str:
+    """A hub id as it is, and a file or folder without the path to it."""
+    name = Path(os.path.normpath(Path(model).absolute())).name if Path(model).expanduser().exists() else model
+    return os.fsencode(name).decode(errors="replace").removesuffix(".gguf")

@@ -1,0 +1,81 @@
+"""An answer as /v1/messages spells it."""
+
+from collections.abc import Iterator
+
+from skerry.server.errors import Failure
+from skerry.server.jobs import Json
+from skerry.server.writers import Block, BlockWriter, Event, new_id
+
+_SIGNATURE = "unsigned"  # clients drop a thinking block that has none, and the model should see it again
+
+
+class MessageWriter(BlockWriter):
+    def __init__(self, model_name: str) -> None:
+        super().__init__()
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model_name}
+
+    def opening(self) -> Iterator[Event]:
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield {"type": "message_start", "message": {**self._head, **empty, "usage": self._usage()}}
+
+    def heartbeat(self) -> Iterator[Event]:
+        yield {"type": "ping"}
+
+    def failure(self, failure: Failure) -> Iterator[Event]:
+        yield failure.for_anthropic()
+
+    def closing(self) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def whole(self) -> Json:
+        return {**self._head, "content": [*map(_content, self.blocks)], **self._ending(), "usage": self._usage()}
+
+    def block_opened(self, block: Block) -> Iterator[Event]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+
+    def block_extended(self, block: Block, text: str) -> Iterator[Event]:
+        kind, key = {
+            "text": ("text_delta", "text"),
+            "reasoning": ("thinking_delta", "thinking"),
+            "call": ("input_json_delta", "partial_json"),
+        }[block.kind]
+        yield _delta(block, {"type": kind, key: text})
+
+    def block_closed(self, block: Block) -> Iterator[Event]:
+        if block.kind == "reasoning":
+            yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def _ending(self) -> Json:
+        [answer] = self.answers
+        if answer.finish_reason == "length":
+            asked = len(answer.tokens) == self.job.options.get("max_tokens")
+            reason = "max_tokens" if asked else "model_context_window_exceeded"
+        elif answer.finish_reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if answer.stop_string else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": answer.stop_string}
+
+    def _usage(self) -> Json:
+        """Anthropic's input_tokens leaves out those that were cached."""
+        prompt, cached = self.prompt_tokens()
+        return {
+            "input_tokens": prompt - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(self.answers[0].tokens),
+        }
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.parts else ""}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}

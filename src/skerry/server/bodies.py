@@ -1,0 +1,124 @@
+"""What the bodies of all the APIs share."""
+
+import codecs
+from abc import abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import from_json
+
+from skerry.api.options import GenerationOptions
+from skerry.server.errors import Failure, unsupported
+from skerry.server.jobs import Job, Json
+from skerry.server.limits import LONGEST_STOP, MOST_STOPS
+from skerry.server.writers import Writer
+
+Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+Stops = Annotated[list[Stop], Field(max_length=MOST_STOPS)]
+
+# Other local servers' fields that would change the answer, each with the value at which it does nothing.
+_EXTENSIONS = MappingProxyType(
+    {
+        **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "chat_template", "documents", "lora")),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "logits_processors")),
+        **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "samplers")),
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a", "min_tokens"), 0),
+        **dict.fromkeys(("typical_p", "tfs_z", "repeat_penalty", "length_penalty", "best_of"), 1),
+        **dict.fromkeys(("echo", "use_beam_search", "continue_final_message", "include_stop_str_in_output"), False),
+        "add_generation_prompt": True,
+        "prompt_logprobs": None,
+        "top_n_sigma": -1,
+        "n_predict": -1,
+    }
+)
+
+
+class Shape(BaseModel):
+    """A JSON object. A null counts as left out, and fields that are not named are ignored: clients keep adding them."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Body(Shape):
+    """A request to generate. The Python API checks the ranges of the options."""
+
+    refused: ClassVar[Mapping[str, object]] = {}  # as _EXTENSIONS, for this API's own fields
+
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            given = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False)
+        except ValueError as error:
+            raise Failure(400, f"The body is not valid JSON in UTF-8: {error}.") from None
+        if not isinstance(given, dict):
+            raise Failure(400, "The body must be a JSON object.")
+        for name, harmless in {**_EXTENSIONS, **cls.refused}.items():
+            if given.get(name) not in (None, "", [], harmless):
+                raise unsupported(name, param=name)
+        return cls.model_validate(given)
+
+    @abstractmethod
+    def job(self) -> Job: ...
+
+    @abstractmethod
+    def writer(self, model_name: str) -> Writer: ...
+
+    def sampling(self) -> GenerationOptions:
+        return GenerationOptions(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's way to keep all
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            seed=None if self.seed is None else self.seed % 2**64,  # OpenAI's are signed
+            ignore_eos=self.ignore_eos,
+        )
+
+    def template_variables(self, effort: str | None, thinks: bool | None = None) -> Json:
+        """Each family's template reads one of these names and ignores the others."""
+        variables: Json = {}
+        if effort is not None:
+            nearest = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+            variables["reasoning_effort"] = nearest.get(effort, effort)
+            thinks = False if effort == "none" else thinks
+        if thinks is not None:
+            variables |= {"enable_thinking": thinks, "thinking": thinks}
+        return variables | self.chat_template_kwargs
+
+
+def function_tool(name: str, description: str, parameters: Json | None, strict: bool = False) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function | {"strict": True} if strict else function}
+
+
+def function_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def function_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def not_text(kind: str) -> Failure:
+    return unsupported(f"Content of type {kind}", "This server takes text only.")

@@ -1,0 +1,69 @@
+"""The one kind of request that every API is translated to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from skerry.api.chat import ChatStream
+from skerry.api.completion import Stream
+from skerry.api.model import Model
+from skerry.api.options import GenerationOptions
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The arguments of `Model.stream_chat`."""
+
+    messages: list[Json]
+    tools: list[Json] | None
+    tool_choice: str | Json | None
+    response_format: Json | None
+    parallel_tool_calls: bool
+    variables: Json
+
+    def count_tokens(self, model: Model) -> int:
+        return model.count_chat_tokens(self.messages, self.tools, chat_template_kwargs=self.variables)
+
+    def stream(self, model: Model, options: GenerationOptions) -> ChatStream:
+        return model.stream_chat(
+            self.messages,
+            self.tools,
+            tool_choice=self.tool_choice,
+            response_format=self.response_format,
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=self.variables,
+            **options,
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: Sequence[Chat | str | list[int]]
+    options: GenerationOptions  # None where the client left one out
+    choices: int = 1  # answers to each prompt
+    usual_max_tokens: int | None = None  # the API's own default
+
+    @property
+    def answers(self) -> int:
+        return len(self.prompts) * self.choices
+
+    def with_defaults(self, defaults: GenerationOptions) -> "Job":
+        options: Json = {"max_tokens": self.usual_max_tokens}
+        for given in (defaults, self.options):
+            options |= {name: value for name, value in given.items() if value is not None}
+        return Job(self.prompts, cast(GenerationOptions, options), self.choices)
+
+    def open(self, model: Model) -> list[Stream | ChatStream]:
+        """Renders and tokenizes, which is slow. The streams are not started."""
+        streams: list[Stream | ChatStream] = []
+        for prompt in self.prompts:
+            for choice in range(self.choices):
+                options = self.options.copy()
+                if (seed := options.get("seed")) is not None:
+                    options["seed"] = seed + choice
+                streams.append(
+                    prompt.stream(model, options) if isinstance(prompt, Chat) else model.stream(prompt, **options)
+                )
+        return streams

@@ -1,0 +1,103 @@
+"""The bodies of /v1/chat/completions and /v1/completions."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from skerry.api.options import GenerationOptions
+from skerry.server.bodies import Body, Shape, Stop, Stops
+from skerry.server.errors import Failure, unsupported
+from skerry.server.jobs import Chat, Job, Json
+from skerry.server.limits import MOST_ALTERNATIVES, MOST_CHOICES
+from skerry.server.openai.choices import ChatWriter, CompletionWriter
+
+Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's name for the usage so far in every chunk
+
+
+class ChoicesBody(Body):
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: int | None = None
+    stop: Stops | Stop | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+    def options(self, max_tokens: int | None, alternatives: int | None) -> GenerationOptions:
+        options = self.sampling()
+        options["max_tokens"], options["logprobs"] = max_tokens, alternatives
+        if self.stop is not None:
+            options["stop"] = [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
+        if self.logit_bias:
+            options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        return options
+
+
+class AllowedTools(Shape):
+    mode: Literal["auto", "required"]
+    tools: list[Json]
+
+
+class ChatBody(ChoicesBody):
+    refused: ClassVar[Mapping[str, object]] = {
+        **dict.fromkeys(("audio", "functions", "moderation")),
+        "function_call": "none",
+        "modalities": ["text"],
+        "verbosity": "medium",
+    }
+
+    messages: list[Json]
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    response_format: Json | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    reasoning_effort: Effort | None = None
+
+    def job(self) -> Job:
+        if self.top_logprobs and not self.logprobs:
+            raise Failure(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        if any(tool.get("type") == "custom" for tool in self.tools):
+            raise unsupported("A custom tool", "Use a function, or /v1/responses.", "tools")
+        tools, choice = [tool for tool in self.tools if tool.get("type", "function") == "function"], self.tool_choice
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            allowed = AllowedTools.model_validate(choice.get("allowed_tools"))
+            names = [_name(tool) for tool in allowed.tools]
+            tools, choice = [tool for tool in tools if _name(tool) in names], allowed.mode
+        variables = self.template_variables(self.reasoning_effort)
+        chat = Chat(self.messages, tools or None, choice, self.response_format, self.parallel_tool_calls, variables)
+        longest = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return Job([chat], self.options(longest, self.top_logprobs if self.logprobs else None), self.n)
+
+    def writer(self, model_name: str) -> ChatWriter:
+        return ChatWriter(model_name, self.stream_options.include_usage, self.stream_options.continuous_usage_stats)
+
+
+def _name(tool: Json) -> Any:
+    function = tool.get("function")
+    return function.get("name") if isinstance(function, dict) else None
+
+
+class CompletionBody(ChoicesBody):
+    refused: ClassVar[Mapping[str, object]] = {"suffix": None, "response_format": {"type": "text"}, "tools": None}
+
+    prompt: str | list[int] | list[str] | list[list[int]]
+    logprobs: Alternatives | None = None
+
+    def job(self) -> Job:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts: Any = self.prompt if several else [self.prompt]
+        return Job(prompts, self.options(self.max_tokens, self.logprobs), self.n, _COMPLETION_TOKENS)
+
+    def writer(self, model_name: str) -> CompletionWriter:
+        usage = self.stream_options
+        return CompletionWriter(model_name, usage.include_usage, usage.continuous_usage_stats)

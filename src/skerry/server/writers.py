@@ -1,0 +1,171 @@
+"""What is common to spelling an answer in any API: its running account, and its division into blocks."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from skerry.api.chat import ChatPiece, ChatStream
+from skerry.api.completion import Piece, Stream
+from skerry.api.model import Model
+from skerry.server.errors import Failure
+from skerry.server.jobs import Job, Json
+
+Event = Json | bytes  # the data of a server-sent event, named by its "type" if it has one; or a bare line
+
+_FAINTEST = -9999.0  # what OpenAI gives for a probability of 0, since JSON has no infinity
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+@dataclass
+class Answer:
+    index: int
+    stream: Stream | ChatStream
+    tokens: list[int] = field(default_factory=list)
+    reasoning_tokens: int = 0
+    finish_reason: str | None = None
+    stop_string: str | None = None  # the one that ended it
+
+
+class Writer(ABC):
+    """Turns one request's pieces into events. Once they have all been made, `whole` is the same answer as one body."""
+
+    def follow(self, model: Model, job: Job, streams: Sequence[Stream | ChatStream]) -> None:
+        self.model, self.job = model, job
+        self.answers = [Answer(index, stream) for index, stream in enumerate(streams)]
+        for answer in self.answers:
+            if answer.stream.ended:  # it had no room for a token
+                answer.finish_reason = "length"
+
+    @property
+    def finished(self) -> bool:
+        return all(answer.finish_reason for answer in self.answers)
+
+    def take(self, index: int, piece: Piece | ChatPiece) -> Iterable[Event]:
+        answer = self.answers[index]
+        answer.tokens.append(piece.token)
+        answer.reasoning_tokens += isinstance(piece, ChatPiece) and bool(piece.reasoning)
+        answer.finish_reason = piece.finish_reason
+        if piece.finish_reason == "stop":
+            answer.stop_string = self._stop_string(answer.tokens)
+        return self.events(answer, piece)
+
+    @abstractmethod
+    def opening(self) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def events(self, answer: Answer, piece: Any) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def heartbeat(self) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def failure(self, failure: Failure) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def closing(self) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def prompt_tokens(self) -> tuple[int, int]:
+        """In all, and from the cache. A prompt counts once, however many answers it has."""
+        firsts = [answer.stream for answer in self.answers[:: self.job.choices]]
+        return sum(stream.prompt_tokens for stream in firsts), sum(stream.cached_tokens for stream in firsts)
+
+    def spelling(self, token: int) -> bytes:
+        return self.model.tokenizer.piece(token, token)  # any token before it keeps a leading space
+
+    def logprobs(self, answer: Answer, piece: Piece | ChatPiece) -> list[Json]:
+        """The piece's entry, as OpenAI writes it. An end token has none."""
+        if piece.logprobs is None or (piece.finish_reason not in (None, "length") and answer.stop_string is None):
+            return []
+        top = [self._logprob(token, value) for token, value in piece.logprobs.top]
+        return [self._logprob(piece.token, piece.logprobs.chosen) | {"top_logprobs": top}]
+
+    def _logprob(self, token: int, value: float) -> Json:
+        spelling = self.spelling(token)
+        return {
+            "token": spelling.decode(errors="backslashreplace"),
+            "logprob": max(value, _FAINTEST),
+            "bytes": [*spelling],
+        }
+
+    def _stop_string(self, tokens: list[int]) -> str | None:
+        """Of those that end within the last token, the first to end and then the longest."""
+        stops = [stop.encode(errors="replace") for stop in self.job.options.get("stop") or ()]
+        if not stops:
+            return None
+        before = b"".join(map(self.spelling, tokens[-1 - max(map(len, stops)) : -1]))
+        text = before + self.spelling(tokens[-1])
+        starts = {stop: text.find(stop, max(0, len(before) - len(stop) + 1)) for stop in stops}
+        found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
+        return min(found)[2].decode() if found else None
+
+
+@dataclass
+class Block:
+    """A run of reasoning, a run of text, or one tool call."""
+
+    index: int
+    kind: Literal["reasoning", "text", "call"]
+    call_id: str = ""
+    name: str = ""
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    def arguments(self) -> Json:
+        """A call's, as far as they go: the answer may have been cut off."""
+        try:
+            parsed = from_json(self.text, allow_inf_nan=False, allow_partial=True)
+        except ValueError:
+            return {}
+        return parsed if isinstance(parsed, dict) else {}
+
+
+class BlockWriter(Writer):
+    """For an API whose one answer is a list of blocks, each of which is opened, extended and closed."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+
+    def events(self, answer: Answer, piece: ChatPiece) -> Iterator[Event]:
+        if piece.reasoning:
+            yield from self._add("reasoning", piece.reasoning)
+        if piece.text:
+            yield from self._add("text", piece.text)
+        for call in piece.tool_calls:
+            yield from self._add("call", call.arguments, call.id or "", call.name or "")
+        if piece.finish_reason and self.blocks:
+            yield from self.block_closed(self.blocks[-1])
+
+    def _add(
+        self, kind: Literal["reasoning", "text", "call"], text: str, call_id: str = "", name: str = ""
+    ) -> Iterator[Event]:
+        last = self.blocks[-1] if self.blocks else None
+        if last is None or last.kind != kind or call_id not in ("", last.call_id):
+            if last:
+                yield from self.block_closed(last)
+            self.blocks.append(last := Block(len(self.blocks), kind, call_id, name))
+            yield from self.block_opened(last)
+        if text:
+            last.parts.append(text)
+            yield from self.block_extended(last, text)
+
+    @abstractmethod
+    def block_opened(self, block: Block) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def block_extended(self, block: Block, text: str) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def block_closed(self, block: Block) -> Iterable[Event]: ...

@@ -1,0 +1,94 @@
+import json
+
+import anthropic
+import pytest
+
+from tests.server.harness import HI, THOUGHT_AND_CALLS, WEATHER
+
+TOOLS = [{"name": "weather", "input_schema": WEATHER}]
+
+
+def both_ways(served, puppet, script, **fields):
+    request = {"model": "any", "max_tokens": 300, "messages": HI} | fields
+    puppet.say(script)
+    with served.anthropic.messages.stream(**request) as stream:
+        streamed = stream.get_final_message()
+    puppet.say(script)
+    return streamed, served.anthropic.messages.create(**request)
+
+
+def test_text_and_counts_equal_the_python_api(served, model):
+    expected = model.chat([{"role": "system", "content": "Be brief"}, *HI], max_tokens=9, temperature=0)
+    request = {"model": "any", "system": "Be brief", "messages": HI}
+    message = served.anthropic.messages.create(**request, max_tokens=9, extra_body={"temperature": 0})
+    assert (message.content[0].text, message.stop_reason) == (expected.text, "max_tokens")
+    assert message.usage.input_tokens + message.usage.cache_read_input_tokens == expected.prompt_tokens
+    assert served.anthropic.messages.count_tokens(**request).input_tokens == expected.prompt_tokens
+    too_long = [{"role": "user", "content": "x" * 3000}]
+    assert served.anthropic.messages.count_tokens(model="any", messages=too_long).input_tokens == 3020
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "reason", "stop"),
+    [(["x", "o é", "é"], "one, tw", "stop_sequence", "o é"), (["é!"], "one, two é", "end_turn", None)],
+)
+def test_the_stop_sequence_is_named(served, puppet, stops, text, reason, stop):
+    for message in both_ways(served, puppet, "one, two é", stop_sequences=stops):
+        assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (text, reason, stop)
+
+
+def test_blocks_go_out_and_come_back(served, puppet, seen):
+    for message in both_ways(served, puppet, THOUGHT_AND_CALLS, tools=TOOLS):
+        thought, text, *calls = message.content
+        assert (thought.thinking, text.text, message.stop_reason) == ("Ask.", "Wait.", "tool_use")
+        assert [call.input for call in calls] == [{"city": "007"}, {"city": "Tromsø"}]
+    result = {"type": "tool_result", "tool_use_id": calls[0].id, "content": [{"type": "text", "text": "Rain"}]}
+    answer = {"role": "user", "content": [result, {"type": "text", "text": "So?"}]}
+    history = [*HI, {"role": "assistant", "content": message.content}, answer]
+    served.anthropic.messages.create(model="any", messages=history, tools=TOOLS, max_tokens=1)
+    assert f"{THOUGHT_AND_CALLS}<|end|><|turn|>tool: Rain<|end|><|turn|>user: So?<|end|>" in seen[-1]
+
+
+def test_requests_such_as_claude_code_sends_share_their_prefix(served, seen):
+    for stamp in ("a5145", "ef01a"):
+        message = served.anthropic.beta.messages.create(
+            model="any",
+            max_tokens=1,
+            system=[
+                {"type": "text", "text": f"x-anthropic-billing-header: cc_version=2.1; cch={stamp};"},
+                {"type": "text", "text": "You write code.", "cache_control": {"type": "ephemeral"}},
+            ],
+            messages=HI,
+            tools=[*TOOLS, {"type": "web_search_20250305", "name": "web_search"}],
+            metadata={"user_id": "u"},
+            thinking={"type": "disabled"},
+            context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+            betas=["context-management-2025-06-27"],
+        )
+    assert seen[0] == seen[1] and "(quick)<|turn|>system: You write code." in seen[0] and "web_search" not in seen[0]
+    assert message.usage.cache_read_input_tokens >= 128
+
+
+def test_output_format_is_enforced(served, puppet):
+    puppet.say('"maybe"')
+    config = {"format": {"type": "json_schema", "schema": {"enum": ["yes", "no"]}}}
+    request = {"model": "any", "max_tokens": 300, "messages": HI, "extra_body": {"temperature": 0}}
+    assert json.loads(served.anthropic.messages.create(**request, output_config=config).content[0].text) in (
+        "yes",
+        "no",
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "said"),
+    [
+        ([{"role": "user", "content": "x" * 3000}], "prompt is too long.*3020 tokens.*2048"),
+        ([*HI, {"role": "assistant", "content": "Well,"}], "Continuing"),
+        ([{"role": "user", "content": [{"type": "image", "source": {}}]}], "image"),
+        ([{"role": "robot", "content": "Hi"}], "messages.0.role"),
+    ],
+)
+def test_errors_have_anthropics_shape(served, messages, said):
+    with pytest.raises(anthropic.BadRequestError, match=said) as refusal:
+        served.anthropic.messages.create(model="any", max_tokens=1, messages=messages)
+    assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "invalid_request_error")

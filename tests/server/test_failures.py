@@ -1,0 +1,154 @@
+"""Clients that leave or stop reading, slow steps, and an engine that fails."""
+
+import asyncio
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from benchmarks.serving import greedy, load_round, prompts_for
+from skerry.server.limits import Limits
+from tests.server.harness import HI, Served, until
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_stops_within_a_step_and_the_retry_is_cached(served, model, puppet, stream):
+    body = {"prompt": f"{stream} " * 300, "stream": stream, **greedy(200)}
+    served.await_idle()
+    steps = model.statistics().steps
+    with puppet.holding() as begun:
+        with served.post_and_hold("/v1/completions", body):
+            assert begun.wait(30)
+        until(lambda: not served.service.places.taken)
+    served.await_idle()
+    assert (model.statistics().steps - steps, model.statistics().held_pages) == (1, 0)
+    retry = served.http.post("/v1/completions", json=body | {"stream": False, "max_tokens": 1}).json()
+    assert retry["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+
+
+@pytest.mark.parametrize(
+    ("path", "heartbeat"),
+    [(CHAT, ": heartbeat"), ("/v1/messages", "event: ping"), ("/v1/responses", "event: response.in_progress")],
+)
+def test_a_slow_prompt_gets_headers_and_then_heartbeats(served, puppet, path, heartbeat):
+    body = {"messages": HI, "input": "Hi", "stream": True}
+    with puppet.holding(), served.http.stream("POST", path, json=body) as response:
+        assert response.headers["content-type"].startswith("text/event-stream")
+        beats = (line for line in response.iter_lines() if line == heartbeat)
+        assert [next(beats) for _ in range(3)] == [heartbeat] * 3
+    served.await_idle()
+
+
+def test_a_slow_answer_that_is_not_streamed_gets_blank_lines(model, puppet):
+    with Served(model, Limits(status_wait=0.01, heartbeat=0.01)) as served:
+        request = served.http.build_request("POST", CHAT, json={"messages": HI, "max_tokens": 3})
+        with puppet.holding():
+            response = served.http.send(request, stream=True)
+        assert response.read().startswith(b"\n") and response.json()["choices"]
+        with puppet.holding():
+            puppet.after_step = lambda _, logits: logits.fill(np.nan)
+            response = served.http.send(request, stream=True)
+        with pytest.raises(httpx.RemoteProtocolError):
+            response.read()
+
+
+def test_slow_tokenizing_holds_nobody_up(served, model, monkeypatch):
+    begun, released, stream_chat = threading.Event(), threading.Event(), model.stream_chat
+    monkeypatch.setattr(model, "stream_chat", lambda *a, **k: (begun.set(), released.wait(30), stream_chat(*a, **k))[2])
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(served.http.post, CHAT, json={"messages": HI, "max_tokens": 1})
+        assert begun.wait(30)
+        assert served.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200 and not slow.done()
+        released.set()
+        assert slow.result().status_code == 200
+
+
+def test_nan_fails_alone(served, model, puppet):
+    poison = model.encode("~")[0]
+    expected = model.generate("Fine", **greedy(40)).text
+
+    def spoil(chunks, logits):
+        for row, chunk in enumerate(chunk for chunk in chunks if chunk.outputs):
+            if len(chunk.tokens) > 1 and chunk.tokens[-1] == poison:
+                logits[row] = np.nan
+
+    served.await_idle()
+    puppet.after_step = spoil
+    with ThreadPoolExecutor() as pool:
+        with puppet.holding():
+            fine = pool.submit(served.http.post, "/v1/completions", json={"prompt": "Fine", **greedy(40)})
+            whole = pool.submit(served.http.post, "/v1/completions", json={"prompt": "Bad~"})
+            streamed = served.openai.completions.create(model="any", prompt="Bad~", stream=True)
+            until(lambda: served.service.places.taken == 3)
+        with pytest.raises(openai.APIError, match="NaN"):
+            list(streamed)
+        assert whole.result().status_code == 500
+        assert fine.result().json()["choices"][0]["text"] == expected
+    assert served.http.get("/health").status_code == 200
+
+
+def test_a_client_that_stops_reading_or_sending_is_dropped_alone(model):
+    with Served(model, Limits(client_wait=0.4)) as served:
+        served.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        body = {"messages": HI, "stream": True, "n": 8, "logprobs": True, "top_logprobs": 20, **greedy(2000)}
+        with served.post_and_hold(CHAT, body):
+            assert served.http.post(CHAT, json={"messages": HI, "max_tokens": 9}).status_code == 200
+            until(lambda: 'total{end="disconnected"} 1' in served.http.get("/metrics").text)
+        with socket.create_connection(served.address, 30) as connection:
+            connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+            assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        np.sort(np.arange(10**5))
+
+
+def test_a_long_step_that_computes_is_no_stall(model, puppet):
+    puppet.before_step = lambda _: spin(0.9)
+    with Served(model, Limits(idle_step=0.3)) as served:
+        assert served.http.post(CHAT, json={"messages": HI, "max_tokens": 1}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("limits", "step", "said"),
+    [
+        ({}, lambda _: 1 / 0, "died with ZeroDivisionError"),
+        ({"idle_step": 0.2}, lambda released: released.wait(30), "stalled"),
+        (
+            {"idle_step": 1, "busy_step": 0.1},
+            lambda released: [spin(0.01) for _ in iter(released.is_set, True)],
+            "stalled",
+        ),
+    ],
+)
+def test_a_failed_engine_fails_requests_and_health_and_ends_the_server(model, puppet, limits, step, said):
+    released = threading.Event()
+    puppet.before_step = lambda _: step(released)
+    with Served(model, Limits(**limits, last_words=0.5)) as served:
+        try:
+            for response in (served.http.post(CHAT, json={"messages": HI}), served.http.get("/health")):
+                assert response.status_code == 503 and said in response.json()["error"]["message"]
+            until(lambda: not served.thread.is_alive())
+        finally:
+            released.set()
+            served.service.pump._thread.join(30)
+
+
+def test_many_clients_of_which_a_third_leave(model):
+    prompts = prompts_for(24, shared_sentences=1)
+    expected = [done.text for done in model.generate_batch(prompts, **greedy(48))]
+    assert len(set(expected)) > 12  # or a mix-up could pass
+    with Served(model, Limits()) as fresh:
+        faults, metrics = asyncio.run(load_round(fresh.url, prompts, expected, 48, seed=0))
+    assert not faults
+    assert metrics["skerry_pages", "free"] + metrics["skerry_pages", "cached"] == model.cache_tokens // 64
+    assert metrics["skerry_responses_total", "/v1/completions", "200"] == 24
