@@ -15,6 +15,11 @@ from tests.layouts.support import config_of, edited, weights
 GROUP = "config_groups.group_0"
 
 
+def with_code(code, codes):
+    codes.view(torch.uint8)[-1, 3] = code
+    return codes
+
+
 def with_setting(config, path, value):
     config = copy.deepcopy(config)
     *outer, key = path
@@ -108,6 +113,8 @@ def test_each_companion_tensor_is_checked(tmp_path, fixture, suffixes, damage):
         ("gptq_ordered", "scales", lambda scales: scales / 0, "scales.*infinite"),
         ("ct_w8a16", "weight_shape", lambda shape: -shape, "weight_packed has the shape"),
         ("fp8_fused", "scale_inv", lambda scales: scales * torch.nan, "scale_inv.*not a number"),
+        ("fp8_block", "q_proj.weight", functools.partial(with_code, 0x7F), "q_proj.weight.*not a number"),
+        ("ct_fp8_channel", "up_proj.weight", functools.partial(with_code, 0xFF), "up_proj.weight.*not a number"),
         ("mxfp4", "_scales", lambda scales: scales | 255, "_scales.*not a number"),
     ],
 )

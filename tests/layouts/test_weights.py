@@ -102,8 +102,9 @@ def test_fp8_scales_may_be_exponents(tmp_path):
 def test_the_shards_of_an_fp8_table_share_its_scale(tmp_path):
     table = FP8Embedding(300, 8)
     table.weight.data, table.weight_scale.data = torch.randn(300, 8).to(torch.float8_e4m3fn), torch.tensor([0.37])
-    shards = {f"table.shard_{number}.weight": rows.clone() for number, rows in enumerate(table.weight.data.split(200))}
+    name = "ple.ngram_embedding"
+    shards = {f"{name}.shard_{number}.weight": rows.clone() for number, rows in enumerate(table.weight.data.split(200))}
     save_file(
-        shards | {"table.weight_scale": table.weight_scale.data}, edited(tmp_path, "fp8_block") / "model.safetensors"
+        shards | {f"{name}.weight_scale": table.weight_scale.data}, edited(tmp_path, "fp8_block") / "model.safetensors"
     )
     np.testing.assert_array_equal(np.concatenate(list(map(weights(tmp_path).get, shards))), table(torch.arange(300)))

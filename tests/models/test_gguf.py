@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from skerry.quantization import quantize_model
-from tests.models.editing import export, exported_tensors, write_plain_gguf
+from tests.models.editing import edited, export, exported_tensors, write_plain_gguf
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants import CONVERTIBLE, IN_LLAMA_CPP, VARIANTS
 from tests.models.variants.llama import VARIANTS as LLAMAS
@@ -19,34 +19,57 @@ from tests.models.variants.llama import VARIANTS as LLAMAS
 CONVERT = """
 import json, sys
 from pathlib import Path
-source, out, *folders = sys.argv[1:]
+source, out, *jobs = sys.argv[1:]
 sys.path.insert(0, source)
 import convert_hf_to_gguf
 from conversion import get_model_class
-for index, folder in enumerate(folders):
+for index, job in enumerate(jobs):
+    folder, *flags = job.splitlines()
     with open(f"{folder}/config.json") as config:
         converter = get_model_class(json.load(config)["architectures"][0])
     converter.set_vocab = converter._set_vocab_none
-    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{out}/{index}.gguf"]
+    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{out}/{index}.gguf", *flags]
     sys.argv += ["--no-mtp"] if getattr(converter, "supports_mtp_export", False) else []
     convert_hf_to_gguf.main()
 """
 
 
+FUSED = dict.fromkeys(("llama-biases", "kimi-linear-all-sparse", "qwen3-next"), "--fuse-qkv")
+FUSED["qwen3.5"] = "--fuse-gate-up-exps"
+
+
 def convert(llama_cpp, folders, out):
+    """A folder may be followed by the converter's flags, a line each."""
     subprocess.run([sys.executable, "-B", "-c", CONVERT, llama_cpp / "src", out, *folders], check=True)
 
 
 @pytest.fixture(scope="module")
 def converted(llama_cpp, tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("converted")
-    convert(llama_cpp, [tiny(variant).folder for variant in CONVERTIBLE], out)
-    return {variant: out / f"{index}.gguf" for index, variant in enumerate(CONVERTIBLE)}
+    jobs = {variant: tiny(variant).folder for variant in CONVERTIBLE}
+    jobs |= {(variant, flag): f"{tiny(variant).folder}\n{flag}" for variant, flag in FUSED.items()}
+    convert(llama_cpp, jobs.values(), out)
+    return {job: out / f"{index}.gguf" for index, job in enumerate(jobs)}
 
 
 @pytest.mark.parametrize("variant", CONVERTIBLE)
 def test_runs_what_llama_cpp_converted(tiny, converted, make_executor, variant):
     assert_same_logits(make_executor(load(converted[variant]).decoder).run([PROMPT]), tiny(variant).logits)
+
+
+@pytest.mark.parametrize(
+    ("variant", "tensor"),
+    [
+        ("llama-biases", "blk.0.attn_qkv.bias"),
+        ("kimi-linear-all-sparse", "blk.0.attn_qkv.weight"),
+        ("qwen3-next", "blk.1.attn_qkv.weight"),
+        ("qwen3.5", "blk.1.ffn_gate_up_exps.weight"),
+    ],
+)
+def test_runs_what_llama_cpp_fused(tiny, converted, make_executor, variant, tensor):
+    model = load(converted[variant, FUSED[variant]])
+    assert tensor in model.checkpoint.tensors
+    assert_same_logits(make_executor(model.decoder).run([PROMPT]), tiny(variant).logits)
 
 
 @pytest.mark.parametrize("variant", [name for name in CONVERTIBLE if name in LLAMAS and name != "llama-yarn-tuned"])
@@ -70,6 +93,32 @@ def test_llama_cpp_runs_what_skerry_wrote(tiny, llama_cpp, tmp_path, variant):
     with torch.no_grad():
         expected = tiny(variant).reference(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
     assert_same_logits(np.frombuffer(logits, np.float32).reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_knows_which_models_llama_cpp_computes(tiny, variant):
+    agrees = variant in IN_LLAMA_CPP and variant != "qwen4-exp-wide-budget"  # its context is longer than the prompt
+    assert (not load(tiny(variant).folder).unlike_llama_cpp) == agrees
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "settings"),
+    [
+        ("olmoe", {"norm_topk_prob": True}, "norm_topk_prob = true"),
+        ("mixtral", {"sliding_window": 41}, "sliding_window = 41"),
+        ("qwen3-next", {"norm_topk_prob": False}, "norm_topk_prob = false"),
+        ("gpt-oss", {"swiglu_limit": 5.5}, "swiglu_limit = 5.5, truncate = false"),
+        ("deepseek-v3", {"rms_norm_eps": 1e-3}, "rms_norm_eps = 0.001"),
+        ("qwen4-exp-blocks-of-one", {"output_gate_type": "silu"}, 'output_gate_type = "silu"'),
+    ],
+)
+def test_quantize_says_what_llama_cpp_will_not_follow(tiny, tmp_path, caplog, variant, changes, settings):
+    source = edited(tiny(variant).folder, tmp_path, **changes)
+    for name in ("from-folder.gguf", "from-gguf.gguf"):
+        caplog.clear()
+        source = quantize_model(load(source), tmp_path / name, "F32", progress=False).path
+        (line,) = caplog.messages
+        assert f"llama.cpp does not follow this model's {settings}, so" in line
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

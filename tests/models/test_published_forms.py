@@ -8,7 +8,7 @@ import torch
 from skerry.checkpoints import open_checkpoint, read_json
 from skerry.errors import SkerryError
 from skerry.quantization import quantize_model
-from tests.models.editing import ABSENT, edited, exported_tensors, write_plain_gguf
+from tests.models.editing import ABSENT, edited, export, exported_tensors, write_plain_gguf
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.llama import YARN
 from tests.tiny import load_reference, reference_logits
@@ -107,3 +107,10 @@ def test_gpt_oss_with_its_experts_one_by_one(tiny, tmp_path):
                     tensors[f"{module}.{expert}.{part}_proj.{suffix}"] = values.t()[index :: len(parts)]
 
     assert_is_variant(edited(tiny("gpt-oss").folder, tmp_path, split), tiny("gpt-oss"))
+
+
+def test_yarn_lengthens_the_context_of_a_config_that_only_turns_it_on(tiny, tmp_path):
+    """As Qwen3's model cards ask: max_position_embeddings stays at 40,960, and the model then takes 131,072 tokens."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    model = load(edited(tiny("qwen3").folder, tmp_path, max_position_embeddings=40960, rope_scaling=yarn))
+    assert model.decoder.context == load(export(model, tmp_path / "model.gguf")).decoder.context == 131072

@@ -123,13 +123,17 @@ def test_a_quantized_table_is_read_in_its_format(tiny, tmp_path):
     np.testing.assert_array_equal(rows, theirs(torch.tensor([TOKENS]), None)[0].detach())
 
 
-def test_a_gguf_that_turns_the_index_off_attends_to_everything(tiny, tmp_path):
+def test_a_gguf_that_turns_the_index_off_is_limited_to_the_budget(tiny, tmp_path, caplog):
     model = load(tiny("qwen4-exp").folder)
     metadata = model.gguf_metadata()
     metadata["qwen4exp.attention.compress_ratios"].value = [0, 0, 0]
-    dense = load(write_plain_gguf(tmp_path / "model.gguf", metadata, exported_tensors(model)))
-    assert_same_logits(torch_logits(dense), tiny("qwen4-exp-wide-budget").logits)
-    assert exported_tensors(dense).keys() == exported_tensors(model).keys()
+    path = write_plain_gguf(tmp_path / "model.gguf", metadata, exported_tensors(model))
+    with skerry.load(path) as dense:
+        assert "context is limited to the 24 tokens" in caplog.text
+        assert_same_logits(dense.logits(TOKENS[:24]), tiny("qwen4-exp").logits[:24])
+        with pytest.raises(skerry.SkerryError, match="24"):
+            dense.logits(TOKENS[:25])
+    assert exported_tensors(load(path)).keys() == exported_tensors(model).keys()
 
 
 @pytest.mark.parametrize(

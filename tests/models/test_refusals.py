@@ -164,3 +164,8 @@ def test_no_value_of_any_key_raises_anything_else_or_gives_a_rotation_that_is_no
             with contextlib.suppress(SkerryError):
                 rotation = build_model(with_metadata(checkpoint, changes)).decoder.blocks[0].attention.heads.rotation
                 assert np.isfinite(rotation.table(np.array([511]))).all(), changes
+
+
+def test_a_rotated_share_of_nothing_is_not_taken_for_the_default(tiny, tmp_path):
+    with pytest.raises(SkerryError, match="partial_rotary_factor is 0"):
+        load(edited(tiny("glm4-moe").folder, tmp_path, rope_parameters={"partial_rotary_factor": 0}))

@@ -29,7 +29,7 @@ class IndexedAttention:
 
 @dataclass(frozen=True)
 class UnindexedAttention:
-    """Full attention, for a file that has an index's weights and turns the index off."""
+    """Full attention, for a file that has an index's weights but not its block size. It is right within the budget."""
 
     attention: Attention
     unused: tuple[Linear | Norm, ...]  # kept so that a quantized copy has them too

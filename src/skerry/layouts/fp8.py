@@ -1,12 +1,12 @@
 """FP8 in E4M3, with a scale for each block, row or tensor. The scale multiplies, even where it is named `_inv`."""
 
-import itertools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from skerry.checkpoints import StoredTensor
+from skerry.checkpoints.reading import damaged
 from skerry.formats import F32, FloatFormat, GroupedFormat, grouped_rows
 from skerry.layouts.modules import FLOATS, Layout, Modules, bits_of, finite, float_type, pieces, powers_of_two
 from skerry.layouts.options import WHOLE_ROW, Options
@@ -25,22 +25,13 @@ def read_layout(options: Options) -> Layout:
     def convert_all(modules: Modules) -> None:
         for suffix in ("_scale_inv", "_scale"):
             for name in modules.with_suffix(suffix):
-                if names := _scaled_by(modules, name):
+                if name in modules.tensors:
                     scales = modules.take(name + suffix, SCALE_TYPES)
                     by_tensor = suffix == "_scale" and scales.shape == (1,)  # as embeddings are, beside any blocks
-                    for each in names:
-                        convert(modules, each, scales, _WHOLE_TENSOR if by_tensor else block)
+                    convert(modules, name, scales, _WHOLE_TENSOR if by_tensor else block)
         modules.drop(*UNUSED_SCALES)
 
     return convert_all
-
-
-def _scaled_by(modules: Modules, name: str) -> list[str]:
-    """That tensor, or else the shards that a huge embedding table is saved in, which share its scale."""
-    if name in modules.tensors:
-        return [name]
-    shards = (f"{name.removesuffix('.weight')}.shard_{number}.weight" for number in itertools.count())
-    return list(itertools.takewhile(modules.tensors.__contains__, shards))
 
 
 def convert(modules: Modules, name: str, scales: StoredTensor, block: tuple[int, int]) -> None:
@@ -54,9 +45,16 @@ def convert(modules: Modules, name: str, scales: StoredTensor, block: tuple[int,
     format = GroupedFormat("e4m3", columns, min(block[1], columns), scale)
 
     def read(first: int, stop: int) -> np.ndarray:
-        return grouped_rows(format, codes.rows(first, stop), read_scales(first, stop))
+        return grouped_rows(format, numbers(codes, codes.rows(first, stop)), read_scales(first, stop))
 
     modules.add(name, codes, format, codes.shape, read)
+
+
+def numbers(codes: StoredTensor, rows: np.ndarray) -> np.ndarray:
+    """`rows` of `codes`, once they are known to hold neither of E4M3's NaNs, which kernels would take for 480."""
+    if rows.max(initial=0) == 0xFF or rows.view(np.int8).max(initial=0) == 0x7F:
+        raise damaged(codes.path, f"tensor {codes.name!r} has a weight that is not a number")
+    return rows
 
 
 def grid_shapes(shape: tuple[int, ...], block: tuple[int, int]) -> list[tuple[int, ...]]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from skerry.checkpoints import Checkpoint, StoredTensor
 from skerry.formats import GroupedFormat, grouped_rows
+from skerry.layouts.fp8 import numbers
 from skerry.layouts.modules import FLOATS, Modules, bits_of, finite, float_type
 from skerry.weights import Part
 from skerry.weights.parts import Derived
@@ -33,7 +34,7 @@ def _scaled(codes: StoredTensor, scale: StoredTensor, value: np.ndarray) -> Part
     format = GroupedFormat("e4m3", codes.shape[1], codes.shape[1], float_type(scale))
 
     def with_scale(rows: np.ndarray) -> np.ndarray:
-        return grouped_rows(format, rows, value.repeat(len(rows), 0))
+        return grouped_rows(format, numbers(codes, rows), value.repeat(len(rows), 0))
 
     def read(first: int, stop: int) -> np.ndarray:
         return with_scale(codes.rows(first, stop))

@@ -29,3 +29,4 @@ class Architecture:
     partial_rotation: bool = False  # whether partial_rotary_factor applies
     gguf_interleaves: bool = False  # whether llama.cpp's converter reorders query and key rows into interleaved pairs
     gguf_divides_frequencies: bool = False  # whether llama.cpp reads rope_freqs.weight
+    gguf_has_windows: bool = False  # whether llama.cpp reads attention.sliding_window

@@ -1,12 +1,13 @@
 """Builds indexed attention."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from skerry.cache.layout import IndexKeys
-from skerry.layers.decoder import Layer
+from skerry.layers.decoder import Decoder, Layer, find
 from skerry.layers.indexed_attention import IndexedAttention, UnindexedAttention
 from skerry.models.builder import Builder
 from skerry.models.names import Name
@@ -56,9 +57,23 @@ def indexed_attention(builder: Builder, layer: int, block: int) -> Layer:
     norms = builder.norm(QUERY_NORM, layer, size), builder.norm(KEY_NORM, layer, size)
     if not block:
         return UnindexedAttention(plain, (query, key, *norms))
+    if budget < builder.context:  # past the budget it reads up to a block more
+        builder.llama_cpp_ignores(BLOCK, block, assumes=1)
     heads = replace(plain.heads, cache=replace(plain.heads.cache, index=IndexKeys(layer, size)))
     index = Index(block, budget // block, *norms)
     return IndexedAttention(plain.query, plain.key, plain.value, plain.output, heads, query, key, index)
+
+
+def within_index(builder: Builder, decoder: Decoder) -> Decoder:
+    """Without its block size an index cannot run. It would choose every token of a context that fits its budget."""
+    settings, budget = builder.settings, builder.settings.get(BUDGET)
+    if budget >= decoder.context or not find(decoder, UnindexedAttention):
+        return decoder
+    logging.getLogger("skerry").warning(
+        f"{settings.origin}: {settings.key(BLOCKS)} gives the attention index no block size, so the context is limited "
+        f"to the {budget} tokens that need no index. For a longer one, run skerry quantize on the original weights."
+    )
+    return replace(decoder, context=budget)
 
 
 def _projections(builder: Builder, layer: int, queries: int, keys: int) -> tuple[Linear, Linear]:

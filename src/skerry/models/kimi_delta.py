@@ -70,7 +70,7 @@ def delta_attention(builder: Builder, layer: int) -> DeltaAttention:
     rate = delta.decay_rate(builder, RATE, layer, (heads, 1))
     bias = tensors.weight(DECAY_BIAS, layer, (channels,), "")
     return DeltaAttention(
-        tuple(builder.linear(name, layer, (channels, width)) for name in (names.QUERY, names.KEY, names.VALUE)),
+        builder.query_key_value(layer, (channels,) * 3),
         tuple(_convolution(builder, layer, index, channels, taps) for index in range(3)),
         (builder.linear(STRENGTH, layer, (heads, width)), builder.linear(DECAY, layer, (head_size, width))),
         DeltaRule(RecurrentState((heads, head_size, head_size)), heads, rate, bias),

@@ -11,11 +11,12 @@ from skerry.layers.latent_attention import LatentAttention
 from skerry.models import hyperparameters as hp
 from skerry.models import names, rope
 from skerry.models.builder import Builder
+from skerry.models.builder.attention import interleaved_pairs
 from skerry.models.names import Name
 from skerry.models.settings import COUNT, POSITIVE, SIZE, Setting, Settings, number
 from skerry.ops import Heads, Norm, Rotation
 from skerry.ops.attention import LatentHeads
-from skerry.weights import Part, Weight, computed, picked_rows, transposed
+from skerry.weights import Part, picked_rows, transposed
 
 QUERY_RANK = Setting("q_lora_rank", "attention.q_lora_rank", COUNT)
 LATENT_SIZE = Setting("kv_lora_rank", "attention.kv_lora_rank", SIZE)
@@ -36,12 +37,14 @@ KEY_EXPANSION = Name("self_attn.k_b_proj", "attn_k_b", "attention")
 VALUE_EXPANSION = Name("self_attn.v_b_proj", "attn_v_b", "attention")
 
 _NORM_EPSILON = 1e-6  # the authors' code does not pass rms_norm_eps to these two norms
+_HARMLESS_EPSILON = 1e-5  # llama.cpp does pass it, which up to here matters less than rounding
 
 
 def latent_attention(builder: Builder, layer: int, rotates: bool = True, interleaved: bool = True) -> LatentAttention:
     settings, width = builder.settings, builder.width
-    if settings.peek(hp.CAUSAL) is False:
-        settings.unsupported("attention that is not causal", "causal attention")
+    builder.check_causal()
+    if (epsilon := round(settings.get(hp.NORM_EPSILON), 9)) > _HARMLESS_EPSILON:
+        builder.llama_cpp_ignores(hp.NORM_EPSILON, epsilon)
     if settings.peek(TEMPERATURE):
         settings.unsupported("an attention temperature that follows the position", "a constant scale")
     count, rank, shared = settings.get(hp.QUERY_HEADS), settings.get(LATENT_SIZE), settings.get(SHARED_SIZE)
@@ -65,9 +68,9 @@ def latent_attention(builder: Builder, layer: int, rotates: bool = True, interle
         query_expansion = None
     compression = builder.linear(COMPRESSION, layer, (rank + shared, width), biased)
     if not interleaved:
-        builder.gguf_forms[query_heads.weight] = partial(_interleaved, own, shared)
+        builder.gguf_forms[query_heads.weight] = partial(interleaved_pairs, own, shared)
         for weight in filter(None, (compression.weight, compression.bias)):
-            builder.gguf_forms[weight] = partial(_interleaved, rank, shared)
+            builder.gguf_forms[weight] = partial(interleaved_pairs, rank, shared)
     heads = LatentHeads(
         Heads(count, KeysAndValues(layer, 1, rank + shared, latent=rank), rotation, gain**2 * (own + shared) ** -0.5),
         norm(LATENT_NORM, rank),
@@ -112,12 +115,3 @@ def _rotation(builder: Builder, channels: int, interleaved: bool) -> tuple[Rotat
     settings.record(rope.MAGNITUDE, rotation.magnitude)
     settings.record(SCORE_GROWTH, (gain / rotation.magnitude - 1) / math.log(factor) or 1e-12)  # 0 means unset
     return rotation, gain
-
-
-def _interleaved(unrotated: int, rotated: int, weight: Weight) -> Weight:
-    """llama.cpp pairs neighbouring channels. The rows are runs of `unrotated` and then `rotated` channels."""
-    run = np.concatenate((np.arange(unrotated), unrotated + np.arange(rotated).reshape(2, -1).T.ravel()))
-    order = np.arange(weight.shape[0]).reshape(-1, len(run))[:, run].ravel()
-    (part,) = weight.parts
-    moved = picked_rows(part, order) if len(weight.shape) > 1 else computed(part, weight.shape, lambda x: x[order])
-    return replace(weight, parts=(moved,))

@@ -40,6 +40,11 @@ class Model:
         rules = self._builder.architecture.quantization_rules
         return rules(scheme) if rules else ()
 
+    @property
+    def unlike_llama_cpp(self) -> tuple[str, ...]:
+        """The settings, as config.json spells them, that llama.cpp would not follow in this model's GGUF file."""
+        return tuple(sorted(self._builder.unlike_llama_cpp))
+
     def gguf_settings(self) -> dict[str, Any]:
         """The hyperparameters by their GGUF keys, without the architecture's prefix."""
         rope = self._builder.rope

@@ -27,6 +27,7 @@ class Name:
     role: Role
     also: tuple[str | Half, ...] = ()
     aliases: tuple[str, ...] = ()  # other Hugging Face names of the module
+    gguf_also: tuple[str | Half, ...] = ()  # as `also`, for GGUF files
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ ATTENTION_NORM = Name("input_layernorm", "attn_norm", "norm")
 QUERY = Name("self_attn.q_proj", "attn_q", "attention")
 KEY = Name("self_attn.k_proj", "attn_k", "attention")
 VALUE = Name("self_attn.v_proj", "attn_v", "attention")
+QUERY_KEY_VALUE = Name("self_attn.qkv_proj", "attn_qkv", "attention")  # only in GGUF
 ATTENTION_OUTPUT = Name("self_attn.o_proj", "attn_output", "attention")
 QUERY_NORM = Name("self_attn.q_norm", "attn_q_norm", "norm")
 KEY_NORM = Name("self_attn.k_norm", "attn_k_norm", "norm")
@@ -59,14 +61,19 @@ def expert_names(
     """The experts in `module`: fused under the given names or under transformers' own, or stored one by one."""
     modules = (module, *aliases)
 
-    def name(part: str, numbered: str, *fused: str | Half) -> Name:
+    def name(part: str, numbered: str, *fused: str | Half, gguf_fused: tuple[Half, ...] = ()) -> Name:
         one_by_one = (f"{m}.experts.{{expert}}.{way}.weight" for m in modules for way in (f"{part}_proj", numbered))
-        return Name(f"{module}.experts.{part}_proj", f"ffn_{part}_exps", "expert", (*fused, *one_by_one))
+        # The first files of Mixtral have a tensor for each expert.
+        in_gguf: tuple[str | Half, ...] = (*gguf_fused, f"ffn_{part}.{{expert}}.weight")
+        return Name(f"{module}.experts.{part}_proj", f"ffn_{part}_exps", "expert", (*fused, *one_by_one), (), in_gguf)
 
-    gates_and_ups = [f"{m}.{tensor}" for m in modules for tensor in (gate_up, "experts.gate_up_proj")]
+    def half(part: str, numbered: str, index: int) -> Name:
+        fused = (Half(f"{m}.{tensor}", index) for m in modules for tensor in (gate_up, "experts.gate_up_proj"))
+        return name(part, numbered, *fused, gguf_fused=(Half("ffn_gate_up_exps.weight", index),))
+
     return FeedforwardNames(
-        name("gate", "w1", *(Half(tensor, 0) for tensor in gates_and_ups)),
-        name("up", "w3", *(Half(tensor, 1) for tensor in gates_and_ups)),
+        half("gate", "w1", 0),
+        half("up", "w3", 1),
         name("down", "w2", *(f"{m}.{tensor}" for m in modules for tensor in (down, "experts.down_proj"))),
     )
 

@@ -6,6 +6,7 @@ Frequencies are worked out in float32 and in transformers' order, because a roun
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ NEW_TABLE = Setting("rope_parameters", None, TABLE)
 TYPE = Setting("rope_type", "rope.scaling.type", TEXT)
 OLD_TYPE = Setting("type", None, TEXT)
 BASE = Setting("rope_theta", "rope.freq_base", number(1.001))
-FRACTION = Setting("partial_rotary_factor", None, number(0, 1))
+FRACTION = Setting("partial_rotary_factor", None, number(1e-4, 1))
 CHANNELS = Setting("rotary_dim", "rope.dimension_count", SIZE)
 # Which pairs follow time, height and width in an image. In text all three are the position.
 SECTIONS = Setting("mrope_section", "rope.dimension_sections", list_of(COUNT))
@@ -43,6 +44,9 @@ YARN_SHARED_GROWTH = Setting("mscale_all_dim", None, number(0, 1e3))
 YARN_MIX = Setting(None, "rope.scaling.yarn_ext_factor", number(-1))
 
 DIVISORS_TENSOR = "rope_freqs.weight"
+LLAMA_CPP_YARN: Mapping[Setting[Any], Any] = MappingProxyType(
+    {YARN_FAST_TURNS: 32, YARN_SLOW_TURNS: 1, YARN_TRUNCATES: True}
+)
 _MOST_CHANNELS = 4096
 
 
@@ -53,6 +57,7 @@ class Rope:
     # How to say the same in GGUF: settings, and a tensor that divides the frequencies where they do not suffice.
     gguf_settings: Mapping[Setting[Any], Any] = field(default_factory=dict)
     gguf_divisors: np.ndarray | None = None
+    reach: int = 0  # the context that YaRN stretches the original one to
     # YaRN's factor, mscale and mscale_all_dim, by which DeepSeek also scales its scores.
     yarn_factor: float = 1.0
     yarn_rate: float | None = None
@@ -197,9 +202,16 @@ def _yarn(scaling: Settings, base: float, channels: int, original: int, factor: 
     growth = yarn_growth(factor)
     usual = yarn_growth(factor, rate) / yarn_growth(factor, shared_rate) if rate and shared_rate else growth
     magnitude = scaling.peek(YARN_MAGNITUDE) or usual
-    rope = Rope(frequencies, magnitude, yarn_factor=factor, yarn_rate=rate, yarn_shared_rate=shared_rate)
-    if may_divide and ((fast, slow, truncates) != (32, 1, True) or factor < 1):  # llama.cpp's YaRN has no other blend
+    rope = Rope(
+        frequencies,
+        magnitude,
+        reach=int(original * factor),
+        yarn_factor=factor,
+        yarn_rate=rate,
+        yarn_shared_rate=shared_rate,
+    )
+    blend: dict[Setting[Any], Any] = {YARN_FAST_TURNS: fast, YARN_SLOW_TURNS: slow, YARN_TRUNCATES: truncates}
+    if may_divide and (blend != LLAMA_CPP_YARN or factor < 1):
         return replace(rope, gguf_settings={BASE: base, MAGNITUDE: magnitude}, gguf_divisors=1 / periods / frequencies)
     stored: dict[Setting[Any], Any] = {BASE: base, TYPE: "yarn", FACTOR: factor, ORIGINAL_CONTEXT: original}
-    stored |= {MAGNITUDE: magnitude / growth, YARN_FAST_TURNS: fast, YARN_SLOW_TURNS: slow, YARN_TRUNCATES: truncates}
-    return replace(rope, gguf_settings=stored)
+    return replace(rope, gguf_settings={**stored, MAGNITUDE: magnitude / growth, **blend})

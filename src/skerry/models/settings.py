@@ -136,6 +136,11 @@ class Settings:
             self.damaged(f"{self.key(setting)} has {len(items)} items, but there are {layers} layers")
         return items[:layers]
 
+    def require(self, setting: Setting[V], *supported: V) -> None:
+        """Refuse any other value that the checkpoint states."""
+        if (found := self.peek(setting)) not in (None, *supported):
+            self.unsupported(f"{self.key(setting)} = {found}", ", ".join(map(str, supported)))
+
     def record(self, setting: Setting[V], value: V) -> None:
         """Give a GGUF file this value, where it is worked out and not read."""
         self.used[setting] = value

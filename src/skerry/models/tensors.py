@@ -109,13 +109,12 @@ class Tensors:
 
     def _spellings(self, name: Name, layer: int | None, suffix: str) -> list[str | Half]:
         huggingface, gguf = _full_names(name, layer, suffix)
-        if self._is_gguf:  # the first files of Mixtral have a tensor for each expert
-            return [gguf, gguf.replace("_exps.", ".{expert}.")] if name.role == "expert" else [gguf]
-        prefix = _prefixes(layer)[0]
+        prefix = _prefixes(layer)[self._is_gguf]
+        ways = () if suffix == "bias" else name.gguf_also if self._is_gguf else name.also
+        others = [Half(prefix + way.tensor, way.index) if isinstance(way, Half) else prefix + way for way in ways]
+        if self._is_gguf:
+            return [gguf, *others]
         modules = [huggingface, *(_suffixed(prefix + alias, suffix) for alias in name.aliases)]
-        if suffix == "bias":
-            return [*modules]
-        others = [Half(prefix + way.tensor, way.index) if isinstance(way, Half) else prefix + way for way in name.also]
         # No published file has a tensor under the name that Skerry gives to stacked experts.
         return others if name.role == "expert" and others else [*modules, *others]
 

@@ -1,5 +1,6 @@
 """Quantize a model to a GGUF file."""
 
+import logging
 import os
 import time
 from collections import Counter
@@ -40,6 +41,18 @@ def quantize_model(
     progress: bool = True,
 ) -> Summary:
     """The file appears whole or not at all. It replaces another only with `force`, and never one of the model's own."""
+    summary = write_model(model, out, scheme, force, threads, progress)
+    if settings := model.unlike_llama_cpp:
+        logging.getLogger("skerry").warning(
+            f"llama.cpp does not follow this model's {', '.join(settings)}, so its results will differ from Skerry's."
+        )
+    return summary
+
+
+def write_model(
+    model: Model, out: str | os.PathLike[str], scheme: str, force: bool, threads: int | None, progress: bool
+) -> Summary:
+    """As `quantize_model`, for a file that only Skerry will read."""
     from skerry.quantization.writing import write_quantized  # brings gguf and LLVM, which a cache hit does without
 
     started, path, scheme = time.monotonic(), Path(out).expanduser(), scheme_named(scheme)

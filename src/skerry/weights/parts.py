@@ -68,6 +68,11 @@ def picked_rows(source: Part, picks: np.ndarray) -> Part:
     return Derived(source.name, source.path, source.format, (*picks.shape, source.shape[-1]), read)
 
 
+def picked(source: Part, picks: np.ndarray) -> Part:
+    """The outputs that `picks` numbers: rows of a matrix, or values of its bias."""
+    return picked_rows(source, picks) if len(source.shape) > 1 else computed(source, picks.shape, lambda x: x[picks])
+
+
 def transposed(source: Part) -> Part:
     """With its last two axes swapped. Blocks run along rows, so a quantized source becomes F16."""
     *stack, columns, rows = source.shape

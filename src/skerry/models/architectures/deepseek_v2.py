@@ -8,7 +8,7 @@ from skerry.models import hyperparameters as hp
 from skerry.models import latent_attention as latent
 from skerry.models.architecture import Architecture
 from skerry.models.builder import Builder
-from skerry.models.settings import SIZE, TEXT, Setting, V
+from skerry.models.settings import SIZE, TEXT, Setting
 from skerry.ops import Routing
 
 SCORES = Setting("scoring_func", None, TEXT)
@@ -18,7 +18,7 @@ EXPERT_PERIOD = Setting("moe_layer_freq", None, SIZE)
 
 def decoder(builder: Builder, routing: Callable[[int], Routing], interleaved: bool = True) -> Decoder:
     settings = builder.settings
-    require(builder, EXPERT_PERIOD, 1)
+    settings.require(EXPERT_PERIOD, 1)
     dense, width = settings.get(hp.DENSE_LAYERS, 0), settings.get(hp.EXPERT_WIDTH)
     shared_width = width * settings.get(hp.SHARED_EXPERTS, 0)
 
@@ -26,7 +26,7 @@ def decoder(builder: Builder, routing: Callable[[int], Routing], interleaved: bo
         if layer < dense:
             return builder.mlp(layer)
         routed = builder.routed_experts(layer, routing=routing(layer), width=width)
-        return builder.with_shared_experts(layer, routed, shared_width) if shared_width else routed
+        return builder.with_shared_experts(layer, routed, shared_width)
 
     def block(layer: int) -> Block:
         attention = latent.latent_attention(builder, layer, interleaved=interleaved)
@@ -35,23 +35,23 @@ def decoder(builder: Builder, routing: Callable[[int], Routing], interleaved: bo
     return builder.decoder(block)
 
 
-def require(builder: Builder, setting: Setting[V], *supported: V) -> None:
-    if (found := builder.settings.peek(setting)) not in (None, *supported):
-        builder.settings.unsupported(f"{builder.settings.key(setting)} = {found}", ", ".join(map(str, supported)))
-
-
 def build(builder: Builder) -> Decoder:
     settings = builder.settings
-    require(builder, SCORES, "softmax")
-    require(builder, SELECTION, "greedy", "group_limited_greedy")
-    require(builder, hp.GATING, hp.SOFTMAX_GATING)
+    settings.require(SCORES, "softmax")
+    settings.require(SELECTION, "greedy", "group_limited_greedy")
+    settings.require(hp.GATING, hp.SOFTMAX_GATING)
     if not settings.is_gguf:  # the authors' code, transformers and llama.cpp each do something else with it
-        require(builder, hp.NORMALIZES_ROUTES, False)
+        settings.require(hp.NORMALIZES_ROUTES, False)
     grouped = settings.is_gguf or settings.peek(SELECTION) == "group_limited_greedy"
     normalize, scale = settings.get(hp.NORMALIZES_ROUTES, False), settings.get(hp.ROUTE_SCALE, 1.0)
-    return decoder(
-        builder, lambda layer: builder.routing(layer, "softmax", normalize, scale, None, 1 if grouped else None)
-    )
+
+    def routing(layer: int) -> Routing:
+        chosen = builder.routing(layer, "softmax", normalize, scale, None, 1 if grouped else None)
+        if chosen.groups:  # it ranks them as V3 does
+            builder.llama_cpp_ignores(SELECTION, "group_limited_greedy")
+        return chosen
+
+    return decoder(builder, routing)
 
 
 ARCHITECTURE = Architecture(

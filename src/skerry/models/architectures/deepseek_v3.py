@@ -15,8 +15,8 @@ INTERLEAVES = Setting("rope_interleave", None, FLAG)
 
 def build(builder: Builder) -> Decoder:
     settings = builder.settings
-    deepseek_v2.require(builder, deepseek_v2.SCORES, "sigmoid")
-    deepseek_v2.require(builder, deepseek_v2.SELECTION, "noaux_tc")
+    settings.require(deepseek_v2.SCORES, "sigmoid")
+    settings.require(deepseek_v2.SELECTION, "noaux_tc")
     settings.record(hp.GATING, hp.SIGMOID_GATING)
     normalize, scale = settings.get(hp.NORMALIZES_ROUTES, False), settings.get(hp.ROUTE_SCALE, 1.0)
     return deepseek_v2.decoder(

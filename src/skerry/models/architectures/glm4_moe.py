@@ -22,7 +22,7 @@ def build(builder: Builder) -> Decoder:
         routing = builder.routing(layer, "sigmoid", normalize, scale, names.ROUTER_BIAS, group_rank=2)
         width, shared = settings.get(hp.EXPERT_WIDTH), settings.get(hp.SHARED_EXPERTS)
         routed = builder.routed_experts(layer, routing=routing, width=width)
-        return builder.with_shared_experts(layer, routed, shared * width) if shared else routed
+        return builder.with_shared_experts(layer, routed, shared * width)
 
     def block(layer: int) -> Block:
         normed = settings.get(HEAD_NORMS, builder.tensors.has(names.QUERY_NORM, layer))

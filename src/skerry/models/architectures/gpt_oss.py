@@ -15,7 +15,6 @@ from skerry.models.settings import POSITIVE, Setting
 from skerry.ops import Activation, Feedforward
 from skerry.rules import SCHEMES, Match, Rule
 
-# llama.cpp has both as constants, and ignores these keys.
 SHARPNESS = Setting("swiglu_alpha", "swiglu_alpha", POSITIVE)
 LIMIT = Setting("swiglu_limit", "swiglu_limit", POSITIVE)
 
@@ -29,7 +28,9 @@ def build(builder: Builder) -> Decoder:
     settings = builder.settings
     width = settings.get(hp.FEEDFORWARD_WIDTH)
     settings.record(hp.EXPERT_WIDTH, width)
-    activation = Activation(settings.get(SHARPNESS, 1.702), settings.get(LIMIT, 7.0), up_offset=1.0)
+    for setting, usual in ((SHARPNESS, 1.702), (LIMIT, 7.0)):
+        builder.llama_cpp_ignores(setting, round(settings.get(setting, usual), 6), assumes=usual)
+    activation = Activation(settings.used[SHARPNESS], settings.used[LIMIT], up_offset=1.0)
 
     def block(layer: int) -> Block:
         attention = builder.attention(layer, slides=lambda index: index % 2 == 0, sinks=True)
@@ -52,6 +53,7 @@ ARCHITECTURE = Architecture(
     gguf_name="gpt-oss",
     build=build,
     quantization_rules=quantization_rules,
+    gguf_has_windows=True,
     gguf_defaults=MappingProxyType({rope.YARN_TRUNCATES: False, hp.WINDOW: 128}),  # as in every published config
     config_defaults=MappingProxyType(
         {

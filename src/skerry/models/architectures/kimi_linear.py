@@ -30,9 +30,9 @@ MLP = names.mlp_names("mlp", "block_sparse_moe")  # transformers saves dense blo
 
 def build(builder: Builder) -> Decoder:
     settings, recurrent = builder.settings, kimi_delta.recurrent_layers(builder)
-    deepseek_v2.require(builder, SCORES, "sigmoid")
-    deepseek_v2.require(builder, UNROTATED, True)
-    deepseek_v2.require(builder, deepseek_v2.EXPERT_PERIOD, 1)
+    settings.require(SCORES, "sigmoid")
+    settings.require(UNROTATED, True)
+    settings.require(deepseek_v2.EXPERT_PERIOD, 1)
     kinds = settings.each_layer(FEEDFORWARD_TYPES, builder.layers) or ()
     dense = kinds.count("dense") if kinds else settings.get(hp.DENSE_LAYERS, 0)
     if set(kinds[dense:]) - {"sparse"}:
@@ -40,13 +40,14 @@ def build(builder: Builder) -> Decoder:
     settings.record(hp.DENSE_LAYERS, dense)
     width, shared = settings.get(hp.EXPERT_WIDTH), settings.get(hp.SHARED_EXPERTS)
     normalize, scale = settings.get(hp.NORMALIZES_ROUTES, True), settings.get(hp.ROUTE_SCALE, 1.0)
+    builder.llama_cpp_ignores(hp.NORMALIZES_ROUTES, normalize, assumes=True)
 
     def feedforward(layer: int) -> Layer:
         if layer < dense:
             return Mlp(builder.feedforward(MLP, layer, ()))
         routing = builder.routing(layer, "sigmoid", normalize, scale, ROUTER_BIAS, group_rank=2)
         routed = builder.routed_experts(layer, names.SPARSE_ROUTER, names.SPARSE_EXPERTS, routing, width)
-        return builder.with_shared_experts(layer, routed, width * shared, SHARED_EXPERTS) if shared else routed
+        return builder.with_shared_experts(layer, routed, width * shared, SHARED_EXPERTS)
 
     def block(layer: int) -> Block:
         if recurrent[layer]:

@@ -15,10 +15,11 @@ def build(builder: Builder) -> Decoder:
     settings = builder.settings
     if clip := settings.peek(CLIP):
         settings.unsupported(f"{settings.key(CLIP)} = {clip:g}", "no clipping, as in the published OLMoE models")
+    normalize = settings.get(hp.NORMALIZES_ROUTES, False)
+    builder.llama_cpp_ignores(hp.NORMALIZES_ROUTES, normalize, assumes=False)
 
     def block(layer: int) -> Block:
-        routing = builder.routing(layer, normalize=settings.get(hp.NORMALIZES_ROUTES, False))
-        experts = builder.routed_experts(layer, routing=routing)
+        experts = builder.routed_experts(layer, routing=builder.routing(layer, normalize=normalize))
         return builder.block(layer, builder.attention(layer, norms="width"), experts)
 
     return builder.decoder(block)

@@ -24,7 +24,9 @@ def feedforward(builder: Builder, layer: int, shared: bool) -> Layer:
         dense = layer in (settings.peek(MLP_LAYERS) or ()) or (layer + 1) % settings.get(SPARSE_STEP, 1) != 0
     if dense:
         return builder.mlp(layer)
-    routing = builder.routing(layer, normalize=settings.get(hp.NORMALIZES_ROUTES))
+    normalize, usual = settings.get(hp.NORMALIZES_ROUTES), builder.architecture.gguf_defaults.get(hp.NORMALIZES_ROUTES)
+    builder.llama_cpp_ignores(hp.NORMALIZES_ROUTES, normalize, assumes=usual)
+    routing = builder.routing(layer, normalize=normalize)
     # The first GGUF files of these models state neither width.
     width = settings.get(hp.EXPERT_WIDTH, builder.tensors.rows(names.EXPERTS.up, layer))
     routed = builder.routed_experts(layer, routing=routing, width=width)

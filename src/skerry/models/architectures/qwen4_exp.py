@@ -12,16 +12,18 @@ from skerry.models import delta, indexed_attention, ngrams, rope, streams
 from skerry.models import hyperparameters as hp
 from skerry.models.architectures import qwen2_moe, qwen3_5_moe
 from skerry.models.builder import Builder
-from skerry.models.settings import TEXT, Setting, Settings
+from skerry.models.settings import TEXT, Setting
 from skerry.rules import Match, Rule
 
-OUTPUT_GATE = Setting("output_gate_type", "ssm.output_gate", TEXT)  # llama.cpp has no such key, and takes sigmoid
+OUTPUT_GATE = Setting("output_gate_type", "ssm.output_gate", TEXT)
 
 
-def _gate_function(settings: Settings) -> Literal["sigmoid", "silu"]:
+def _gate_function(builder: Builder) -> Literal["sigmoid", "silu"]:
+    settings = builder.settings
     name = settings.get(OUTPUT_GATE, "sigmoid" if settings.is_gguf else "silu")
     if name not in ("sigmoid", "silu"):
         settings.unsupported(f"the output gate {name}", "sigmoid, silu")
+    builder.llama_cpp_ignores(OUTPUT_GATE, name, assumes="sigmoid")
     return "sigmoid" if name == "sigmoid" else "silu"
 
 
@@ -32,7 +34,7 @@ def build(builder: Builder) -> Decoder:
     def block(layer: int) -> StreamBlock:
         attention: Layer
         if recurrent[layer]:
-            attention = delta.delta_attention(builder, layer, gate_function=_gate_function(builder.settings))
+            attention = delta.delta_attention(builder, layer, gate_function=_gate_function(builder))
         else:
             attention = indexed_attention.indexed_attention(builder, layer, block_sizes[layer])
         return StreamBlock(
@@ -43,7 +45,7 @@ def build(builder: Builder) -> Decoder:
 
     decoder = streams.decoder(builder, block)
     qwen3_5_moe.record_sections(builder)
-    return decoder
+    return indexed_attention.within_index(builder, decoder)
 
 
 def quantization_rules(scheme: str) -> Sequence[Rule]:

@@ -12,8 +12,6 @@ from skerry.models.names import Name
 from skerry.ops import Linear, Norm
 from skerry.weights import Weight
 
-_LONGEST_CONTEXT = 1 << 24  # beyond it, neighbouring positions are the same float32
-
 
 class Builder(AttentionBuilder, FeedforwardBuilder):
     def block(
@@ -37,8 +35,7 @@ class Builder(AttentionBuilder, FeedforwardBuilder):
         table, projection = self._embedding_and_head()
         blocks = tuple(map(block, range(self.layers)))
         head = Head(head_norm or self.norm(names.HEAD_NORM, None), Linear(projection, scale=logit_scale))
-        context = min(self.settings.get(hp.CONTEXT), _LONGEST_CONTEXT)
-        return Decoder(Embedding(table, embedding_scale), blocks, head, context)
+        return Decoder(Embedding(table, embedding_scale), blocks, head, self.context)
 
     def _embedding_and_head(self) -> tuple[Weight, Weight]:
         """As in transformers and llama.cpp, a stored head is used even if the config ties it to the embedding."""

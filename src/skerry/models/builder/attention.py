@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -12,13 +12,28 @@ from skerry.layers.attention import Attention
 from skerry.models import hyperparameters as hp
 from skerry.models import names
 from skerry.models.builder.base import BaseBuilder
-from skerry.models.rope import Rope, read_rope, rotated_channels
-from skerry.ops import Heads, Rotation
-from skerry.weights import Weight, computed, picked_rows
+from skerry.models.names import Name
+from skerry.models.rope import LLAMA_CPP_YARN, Rope, read_rope, rotated_channels
+from skerry.ops import Heads, Linear, Rotation
+from skerry.weights import Part, Weight, picked
+
+_LONGEST_CONTEXT = 1 << 24  # beyond it, neighbouring positions are the same float32
+
+
+def interleaved_pairs(unrotated: int, rotated: int, weight: Weight) -> Weight:
+    """llama.cpp pairs neighbouring channels. The rows are runs of `unrotated` and then `rotated` channels."""
+    run = np.concatenate((np.arange(unrotated), unrotated + np.arange(rotated).reshape(2, -1).T.ravel()))
+    (part,) = weight.parts
+    return replace(weight, parts=(picked(part, np.arange(weight.shape[0]).reshape(-1, len(run))[:, run].ravel()),))
 
 
 class AttentionBuilder(BaseBuilder):
     rope: Rope | None = None  # a model has one at most; `rotation` reads it
+
+    @property
+    def context(self) -> int:
+        """People turn YaRN on without raising max_position_embeddings, as Qwen's model cards tell them to."""
+        return min(max(self.settings.get(hp.CONTEXT), self.rope.reach if self.rope else 0), _LONGEST_CONTEXT)
 
     @cached_property
     def head_size(self) -> int:
@@ -34,6 +49,8 @@ class AttentionBuilder(BaseBuilder):
         if self.rope is None:
             channels = channels or rotated_channels(self.settings, self.head_size, self.architecture.partial_rotation)
             self.rope = read_rope(self.settings, self.tensors, channels, self.architecture.gguf_divides_frequencies)
+            for setting, constant in LLAMA_CPP_YARN.items():
+                self.llama_cpp_ignores(setting, self.rope.gguf_settings.get(setting, constant), assumes=constant)
         if interleaved is None:
             interleaved = self.architecture.gguf_interleaves and self.settings.is_gguf
         return Rotation(tuple(self.rope.frequencies.tolist()), interleaved, self.rope.magnitude)
@@ -56,20 +73,18 @@ class AttentionBuilder(BaseBuilder):
         are followed by those of its output's gate. `slides` says which layers have a window if the checkpoint states
         one and lists no layers; without it a window is refused.
         """
-        if self.settings.peek(hp.CAUSAL) is False:
-            self.settings.unsupported("attention that is not causal", "causal attention")
+        self.check_causal()
         queries, size, rotation = self.settings.get(hp.QUERY_HEADS), self.head_size, self.rotation()
         cached = self.settings.get(hp.CACHED_HEADS, queries)
         self.check_multiple(hp.QUERY_HEADS, hp.CACHED_HEADS)
         stated = self.settings.peek(hp.ATTENTION_BIAS)
         biased, output_biased = (stated if given is None else given for given in (biased, output_biased))
-        query = self.linear(names.QUERY, layer, (queries * size * (2 if gated else 1), self.width), biased)
-        key = self.linear(names.KEY, layer, (cached * size, self.width), biased)
-        value = self.linear(names.VALUE, layer, (cached * size, self.width), biased)
+        rows = (queries * size * (2 if gated else 1), cached * size, cached * size)
+        query, key, value = self.query_key_value(layer, rows, biased)
         output = self.linear(names.ATTENTION_OUTPUT, layer, (self.width, queries * size), output_biased)
         if self.architecture.gguf_interleaves and not self.settings.is_gguf:
             for weight in filter(None, (query.weight, query.bias, key.weight, key.bias)):
-                self.gguf_forms[weight] = self._interleaved
+                self.gguf_forms[weight] = partial(interleaved_pairs, 0, size)
         heads = Heads(
             queries,
             KeysAndValues(layer, cached, size),
@@ -84,13 +99,39 @@ class AttentionBuilder(BaseBuilder):
         key_norm = self.norm(names.KEY_NORM, layer, cached * size) if norms == "width" else None
         return Attention(query, key, value, output, heads, query_norm, key_norm, gated)
 
+    def query_key_value(self, layer: int, rows: tuple[int, ...], biased: bool | None = False) -> tuple[Linear, ...]:
+        """The three projections, with that many rows each. A GGUF file may stack them in one tensor."""
+        tensors = self.tensors
+
+        def weight(index: int, name: Name, suffix: str, *columns: int) -> Weight:
+            def parts() -> tuple[Part, ...]:
+                (stacked,) = tensors.parts(names.QUERY_KEY_VALUE, layer, (sum(rows), *columns), suffix)
+                return (picked(stacked, sum(rows[:index]) + np.arange(rows[index])),)
+
+            if is_stacked(suffix):
+                return tensors.made(name, layer, (rows[index], *columns), parts, suffix)
+            return tensors.weight(name, layer, (rows[index], *columns), suffix)
+
+        def is_stacked(suffix: str) -> bool:
+            return self.settings.is_gguf and tensors.has(names.QUERY_KEY_VALUE, layer, suffix)
+
+        def linear(index: int, name: Name) -> Linear:
+            has_bias = (is_stacked("bias") or tensors.has(name, layer, "bias")) if biased is None else biased
+            return Linear(weight(index, name, "weight", self.width), weight(index, name, "bias") if has_bias else None)
+
+        return tuple(linear(index, name) for index, name in enumerate((names.QUERY, names.KEY, names.VALUE)))
+
+    def check_causal(self) -> None:
+        if self.settings.peek(hp.CAUSAL) is False:
+            self.settings.unsupported("attention that is not causal", "causal attention")
+
     def _window(self, layer: int, slides: Callable[[int], bool] | None) -> int | None:
         settings = self.settings
         window = None if settings.peek(hp.USES_WINDOW) is False else settings.peek(hp.WINDOW)
         if not window:
             return None
         if slides is None:
-            if window < settings.get(hp.CONTEXT):
+            if window < self.context:
                 settings.unsupported(f"a sliding window (of {window} tokens) in this architecture", "full attention")
             return None
         if kinds := settings.each_layer(hp.LAYER_TYPES, self.layers):
@@ -101,10 +142,6 @@ class AttentionBuilder(BaseBuilder):
             pattern = settings.each_layer(hp.SLIDING_LAYERS, self.layers) or tuple(map(slides, range(self.layers)))
         settings.record(hp.WINDOW, window)
         settings.record(hp.SLIDING_LAYERS, pattern)
+        if pattern[layer] and window < self.context and not self.architecture.gguf_has_windows:
+            self.llama_cpp_ignores(hp.WINDOW, window)
         return window if pattern[layer] else None
-
-    def _interleaved(self, weight: Weight) -> Weight:
-        order = np.arange(weight.shape[0]).reshape(-1, 2, self.head_size // 2).swapaxes(1, 2).ravel()
-        (part,) = weight.parts
-        moved = picked_rows(part, order) if len(weight.shape) > 1 else computed(part, weight.shape, lambda x: x[order])
-        return replace(weight, parts=(moved,))

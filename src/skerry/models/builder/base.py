@@ -1,12 +1,13 @@
 """Norms and linear layers, and the sizes that every layer needs."""
 
+import json
 from collections.abc import Callable
 from functools import cached_property
 
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
 from skerry.models.names import Name
-from skerry.models.settings import Setting, Settings
+from skerry.models.settings import Setting, Settings, V
 from skerry.models.tensors import Tensors
 from skerry.ops import Linear, Norm
 from skerry.weights import Weight, computed
@@ -18,6 +19,7 @@ class BaseBuilder:
         self.settings = settings
         self.tensors = tensors
         self.gguf_forms: dict[Weight, Callable[[Weight], Weight]] = {}  # how to rearrange weights when writing GGUF
+        self.unlike_llama_cpp: set[str] = set()
 
     @cached_property
     def width(self) -> int:
@@ -56,6 +58,11 @@ class BaseBuilder:
             biased = self.tensors.has(name, layer, "bias")
         weight = self.tensors.weight(name, layer, shape)
         return Linear(weight, self.tensors.weight(name, layer, shape[:-1], "bias") if biased else None)
+
+    def llama_cpp_ignores(self, setting: Setting[V], value: V, assumes: V | None = None) -> None:
+        """Note a setting that llama.cpp does not follow, unless it has the value that llama.cpp `assumes`."""
+        if value != assumes:
+            self.unlike_llama_cpp.add(f"{setting.config_key} = {json.dumps(value)}")
 
     def check_multiple(self, whole: Setting[int], part: Setting[int]) -> None:
         large, small = self.settings.peek(whole), self.settings.peek(part)

@@ -55,7 +55,10 @@ class FeedforwardBuilder(BaseBuilder):
         width: int,
         shared: FeedforwardNames = names.SHARED_EXPERTS,
         gate: Name | None = None,
-    ) -> SharedExperts:
+    ) -> SharedExperts | RoutedExperts:
+        """With a `width` of 0 there are none."""
+        if not width:
+            return routed
         projections = self.feedforward(shared, layer, (), width)
         return SharedExperts(routed, projections, self.linear(gate, layer, (1, self.width)) if gate else None)
 
