@@ -15,6 +15,9 @@ from skerry.engine import Generation
 from skerry.errors import SkerryError
 from skerry.server.errors import Failure, as_failure, log_fault
 
+_WAKE_UPS = 100  # a second, for all streams together
+_LONGEST_GATHERING = 0.25  # seconds, however many streams there are
+
 
 class Ticket:
     """One request's streams. The pump adds to `results`, and the event loop takes from there."""
@@ -131,7 +134,7 @@ class Pump:
             if due := [ticket for ticket in unread if ticket.due <= now]:
                 unread.difference_update(due)
                 for ticket in due:
-                    ticket.due = now + ticket.gathering
+                    ticket.due = now + max(ticket.gathering, min(len(results) / _WAKE_UPS, _LONGEST_GATHERING))
                 self._loop.call_soon_threadsafe(_wake, due)
 
     def _admit(self, batch: Batch) -> bool:
