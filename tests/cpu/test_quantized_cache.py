@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from skerry.backends.cpu.vector import runnable
 from skerry.cache.layout import KeysAndValues
 from skerry.executor import Chunk
 from tests.cpu import test_attention, test_indexed_attention, test_latent_attention
@@ -12,11 +13,18 @@ from tests.cpu.stepping import LENGTHS, in_steps, on_torch
 
 FORMATS = ["q8", "q4"]
 NOISE = {"q8": 0.02, "q4": 0.2}  # on Gaussian inputs with sharp scores, which have nothing to exploit
-SHAPES = [
-    ("q8", False, (2, 6, 22, 7, True, True)),
-    ("q4", False, (2, 6, 64, 32, False, False, 37, True)),
-    ("q4", True, (1, 6, 80, 19, True, True)),
+FASTEST = runnable()[-1]
+# Compiling takes the time, so every instruction set runs one case, and the fastest runs the rest.
+CASES = [
+    *(pytest.param(isa, "q4", True, (1, 6, 80, 19, True, True), id=f"{isa.name}-q4-biased") for isa in runnable()),
+    pytest.param(FASTEST, "q8", False, (2, 6, 22, 7, True, True), id="q8"),
+    pytest.param(FASTEST, "q4", False, (2, 6, 64, 32, False, False, 37, True), id="q4-window-sinks"),
 ]
+
+
+@pytest.fixture
+def isa():
+    return FASTEST
 
 
 def in_format(heads, kv, **changes):
@@ -38,7 +46,7 @@ def check(isa, rng, kv, record, forward, sequences, expected):
         assert errors(outputs, reference).max() < NOISE[kv]
 
 
-@pytest.mark.parametrize(("kv", "biased", "shape"), SHAPES, ids=str)
+@pytest.mark.parametrize(("isa", "kv", "biased", "shape"), CASES)
 def test_ordinary_heads(isa, kv, biased, shape, store, rng):
     layer = test_attention.Layer(store, rng, *shape)
     layer.heads, sequences = (
@@ -64,7 +72,7 @@ def test_indexed_heads(isa, store, rng):
 
 @pytest.fixture
 def layer(store, rng):
-    layer = test_attention.Layer(store, rng, *SHAPES[1][2][:6])
+    layer = test_attention.Layer(store, rng, 2, 6, 64, 32, False, False)
     layer.heads = in_format(layer.heads, "q4")
     return layer
 
