@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 
 
 def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Tests never touch the user's cache. Set SKERRY_CACHE to keep compiled kernels from one run to the next.
     if "SKERRY_CACHE" not in os.environ:
         pytest_configure.cache = tempfile.TemporaryDirectory(prefix="skerry-tests-")

@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING
 from skerry.errors import SkerryError
 
 if TYPE_CHECKING:
+    from skerry.api.chat import ChatCompletion, ChatPiece
     from skerry.api.completion import Completion, Piece
     from skerry.api.loading import load
     from skerry.api.model import Model
     from skerry.api.quantizing import quantize
 
-__all__ = ["Completion", "Model", "Piece", "SkerryError", "load", "quantize"]
+__all__ = ["ChatCompletion", "ChatPiece", "Completion", "Model", "Piece", "SkerryError", "load", "quantize"]
 
 _HOMES = (
+    ("ChatCompletion", "chat"),
+    ("ChatPiece", "chat"),
     ("Completion", "completion"),
     ("Piece", "completion"),
     ("Model", "model"),

@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
+from skerry.api.chat import ChatPiece
 from skerry.api.loading import Prepared
 from skerry.api.model import Model
 from skerry.api.options import GenerationOptions
 from skerry.api.prompts import Prompts, TooLong
-from skerry.cli.terminal import note, write_answer
+from skerry.cli.terminal import note, write_answer, write_reasoning
 from skerry.errors import SkerryError
 from skerry.progress import counted
 
@@ -112,6 +113,8 @@ class Conversation:
                 for piece in stream:
                     times.append(time.perf_counter())
                     texts.append(piece.text)
+                    if isinstance(piece, ChatPiece):
+                        write_reasoning(piece.reasoning)
                     write_answer(piece.text)
         finally:
             if texts:

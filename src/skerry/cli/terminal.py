@@ -18,3 +18,7 @@ def write_answer(text: str) -> None:
     """A file or a pipe gets exactly what the model wrote."""
     sys.stdout.write(visible(text.replace("\r", "")) if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+def write_reasoning(text: str) -> None:
+    print(visible(text), end="", file=sys.stderr, flush=True)

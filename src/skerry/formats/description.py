@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -196,8 +196,7 @@ class GroupedFormat:
         return self.zeros_offset + self.groups * self.zero_points
 
 
-# `Any` stands for GridFormat and GroupedFormat, which the Triton backend's annotations do not yet rule out.
-Format: TypeAlias = BlockFormat | FloatFormat | Any
+Format: TypeAlias = BlockFormat | FloatFormat | GridFormat | GroupedFormat
 
 
 def row_bytes(format: Format, columns: int) -> int:

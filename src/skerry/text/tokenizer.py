@@ -197,5 +197,6 @@ def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
             "It was probably read in the wrong encoding; give it as UTF-8."
         ) from None
     with library_faults("The model's tokenizer cannot encode this text"):
-        ids: list[int] = pipeline.encode(text, add_special_tokens=False).ids
+        # Only the batch calls release the GIL, which other threads' streams need.
+        ids: list[int] = pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids

@@ -1,14 +1,12 @@
 """A model's weight: what it is called, what it is for, and where its bytes lie."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from skerry.errors import SkerryError
-from skerry.formats import FORMATS, Format, dequantize, row_bytes
+from skerry.formats import Format, dequantize, row_bytes
 from skerry.weights.parts import Part, row_count
 
 Role = Literal[
@@ -44,20 +42,6 @@ class Weight:
     def stays_in_file(self) -> bool:
         """Whether steps read its rows from the checkpoint, so that no backend loads it."""
         return self.role == "ngrams"
-
-    def matrices(self) -> Iterator[np.ndarray]:
-        """The stored bytes as uint8 [rows, row bytes], once for each expert. A vector is one row.
-
-        The bytes come without their parts, so this is for code that knows only `FORMATS`, one to a weight.
-        """
-        for part in self.parts:
-            if part.format.name not in FORMATS or part.format != self.format:
-                raise SkerryError(
-                    f"This backend cannot run {part.name} as {part.format.name}. Use the cpu or torch backend."
-                )
-        rows = self.shape[-2] if len(self.shape) > 1 else 1
-        for part in self.parts:
-            yield from (part.rows(first, first + rows) for first in range(0, row_count(part), rows))
 
     def floats(self) -> np.ndarray:
         """The whole weight as float32: for norms and biases, and for tests."""
