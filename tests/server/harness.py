@@ -23,6 +23,7 @@ THOUGHT_AND_CALLS = (
     '<think>Ask.</think>Wait.<tool_call>{"name": "weather", "arguments": {"city": "007"}}</tool_call>'
     '<tool_call>{"name": "weather", "arguments": {"city": "Tromsø"}}</tool_call>'
 )
+UNFINISHED_CALL = '<tool_call>{"name": "weather", "arguments": {"city": "' + "o" * 80
 TEMPLATE = """\
 {% if tools %}<|turn|>tools: {{ tools | tojson }}
 Call as <tool_call>{"name": ..., "arguments": ...}</tool_call><|end|>{% endif %}

@@ -3,7 +3,7 @@ import json
 import anthropic
 import pytest
 
-from tests.server.harness import HI, THOUGHT_AND_CALLS, WEATHER
+from tests.server.harness import HI, THOUGHT_AND_CALLS, UNFINISHED_CALL, WEATHER
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER}]
 
@@ -30,11 +30,29 @@ def test_text_and_counts_equal_the_python_api(served, model):
 
 @pytest.mark.parametrize(
     ("stops", "text", "reason", "stop"),
-    [(["x", "o é", "é"], "one, tw", "stop_sequence", "o é"), (["é!"], "one, two é", "end_turn", None)],
+    [
+        (["x", "o é", "é"], "one, tw", "stop_sequence", "o é"),
+        (["é!"], "one, two é", "end_turn", None),
+        (["end"], "one, two é", "end_turn", None),  # the end token is spelt <|end|>
+    ],
 )
 def test_the_stop_sequence_is_named(served, puppet, stops, text, reason, stop):
     for message in both_ways(served, puppet, "one, two é", stop_sequences=stops):
         assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (text, reason, stop)
+
+
+def test_only_a_full_context_is_reported_as_one(served, puppet):
+    for message in both_ways(served, puppet, UNFINISHED_CALL, tools=TOOLS):
+        assert (message.content[0].type, message.stop_reason) == ("tool_use", "max_tokens")
+    for message in both_ways(served, puppet, "0123456789", messages=[{"role": "user", "content": "x" * 2025}]):
+        assert (message.content[0].text, message.stop_reason) == ("012", "model_context_window_exceeded")
+
+
+def test_tools_that_are_not_shown_are_not_counted(served):
+    request = {"model": "any", "messages": HI, "tools": TOOLS, "tool_choice": {"type": "none"}}
+    used = served.anthropic.messages.create(**request, max_tokens=1).usage
+    counted = served.anthropic.messages.count_tokens(**request)
+    assert counted.input_tokens == used.input_tokens + used.cache_read_input_tokens
 
 
 def test_blocks_go_out_and_come_back(served, puppet, seen):

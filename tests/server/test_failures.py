@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import numpy as np
@@ -104,6 +105,22 @@ def test_a_client_that_stops_reading_or_sending_is_dropped_alone(model):
         with socket.create_connection(served.address, 30) as connection:
             connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
             assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_unfinished_headers_are_dropped_and_a_slow_answer_is_not(model, puppet):
+    half = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+    with Served(model, Limits(client_wait=0.4)) as served, ExitStack() as stack:
+        with puppet.holding() as begun:
+            slow = stack.enter_context(served.post_and_hold(CHAT, {"messages": HI, "max_tokens": 1}))
+            assert begun.wait(30)
+            silent, first, second = (stack.enter_context(socket.create_connection(served.address, 30)) for _ in "abc")
+            first.sendall(half)
+            second.sendall(half + b"\r\n")
+            while not second.recv(4096).endswith(b"}"):
+                pass
+            second.sendall(half)
+            assert [connection.recv(1) for connection in (silent, first, second)] == [b""] * 3
+        assert slow.recv(12) == b"HTTP/1.1 200"
 
 
 def spin(seconds):

@@ -4,7 +4,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.server.harness import HI, THOUGHT_AND_CALLS, WEATHER
+from tests.server.harness import HI, THOUGHT_AND_CALLS, UNFINISHED_CALL, WEATHER
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 
@@ -55,6 +55,18 @@ def test_logprobs_are_the_models(served, model):
     spelt = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
     assert spelt.decode(errors="replace") == choice.message.content
     assert all(len(e.top_logprobs) == 2 and e.top_logprobs[0].logprob == e.logprob for e in choice.logprobs.content)
+
+
+@pytest.mark.parametrize("text", ["Rain", UNFINISHED_CALL])
+def test_the_end_token_has_no_logprob(served, puppet, text):
+    puppet.say(text)
+    [choice] = chat(served, tools=TOOLS, logprobs=True, stop="end").choices
+    assert "".join(entry.token for entry in choice.logprobs.content) == text
+
+
+def test_an_earlier_call_needs_a_name(served):
+    with pytest.raises(openai.BadRequestError, match="has no name"):
+        chat(served, messages=[*HI, {"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}, *HI])
 
 
 @pytest.mark.parametrize(("stop", "expected"), [("END", "é🌊\u2028 "), (["ENDS", "here!"], "é🌊\u2028 END here")])

@@ -40,7 +40,7 @@ def tokens_that_fit(decoder: Decoder, weight_bytes: int, memory: int | None, seq
 def check_context(decoder: Decoder, context: int | None) -> None:
     if context and context > decoder.context:
         raise SkerryError(
-            f"A context of {context} tokens is more than the {decoder.context} that this model was made for. "
+            f"A context of {context} tokens is more than the {decoder.context} that this model allows. "
             "Give a smaller --context, or none."
         )
 

@@ -86,7 +86,7 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
         super().__init__(prompt, shares_prefix)
         self.answered = len(prompt) - 1
         self.finished = not max_tokens
-        self._sampler, self._end_tokens = sampler, end_tokens
+        self._sampler, self.end_tokens = sampler, end_tokens
         self._constraint, self._alternatives = constraint, alternatives
         self._constrained: int | None = len(prompt)  # tokens that the constraint has seen; None while it takes one
         self._last_position = len(prompt) + max_tokens - 1
@@ -97,7 +97,7 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
         token = self._sampler.choose(logits[0], self.tokens, mask)
         likelihood = None if self._alternatives is None else logprobs(logits[0], token, self._alternatives)
         reason: FinishReason | None = None
-        if token in self._end_tokens:
+        if token in self.end_tokens:
             reason, self.finished = "stop", True
         elif position == self._last_position:
             reason, self.finished = "length", True

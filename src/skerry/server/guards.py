@@ -130,16 +130,38 @@ async def read_body(request: Request, limits: Limits) -> bytes:
 
 
 def impatient_protocol(patience: float) -> type[asyncio.Protocol]:
-    """HTTP that drops a client that has stopped reading. Closing would wait for ever to send what is buffered."""
+    """HTTP that drops a client that has stopped reading, or does not finish its headers. uvicorn waits for ever."""
 
     class Impatient(H11Protocol):
+        _unheard: asyncio.TimerHandle | None = None  # runs while a client has begun something that is no request yet
+
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             transport.set_write_buffer_limits(0)
+            self._await_request(True)
+
+        def data_received(self, data: bytes) -> None:
+            earlier = self.cycle
+            super().data_received(data)
+            if self.cycle is not earlier:
+                self._await_request(False)
+            elif self.cycle is None or self.cycle.response_complete:
+                self._await_request(True)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            self._await_request(False)
+
+        def _await_request(self, waiting: bool) -> None:
+            if waiting:
+                self._unheard = self._unheard or self.loop.call_later(patience, self.transport.close)
+            elif self._unheard:
+                self._unheard.cancel()
+                self._unheard = None
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._drop = self.loop.call_later(patience, self.transport.abort)
+            self._drop = self.loop.call_later(patience, self.transport.abort)  # closing would wait to send the rest
 
         def resume_writing(self) -> None:
             super().resume_writing()

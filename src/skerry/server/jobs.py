@@ -24,7 +24,8 @@ class Chat:
     variables: Json
 
     def count_tokens(self, model: Model) -> int:
-        return model.count_chat_tokens(self.messages, self.tools, chat_template_kwargs=self.variables)
+        shown = None if self.tool_choice == "none" else self.tools
+        return model.count_chat_tokens(self.messages, shown, chat_template_kwargs=self.variables)
 
     def stream(self, model: Model, options: GenerationOptions) -> ChatStream:
         return model.stream_chat(

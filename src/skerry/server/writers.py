@@ -32,6 +32,10 @@ class Answer:
     finish_reason: str | None = None
     stop_string: str | None = None  # the one that ended it
 
+    @property
+    def at_end_token(self) -> bool:
+        return self.tokens[-1] in self.stream.request.end_tokens
+
 
 class Writer(ABC):
     """Turns one request's pieces into events. Once they have all been made, `whole` is the same answer as one body."""
@@ -52,7 +56,7 @@ class Writer(ABC):
         answer.tokens.append(piece.token)
         answer.reasoning_tokens += isinstance(piece, ChatPiece) and bool(piece.reasoning)
         answer.finish_reason = piece.finish_reason
-        if piece.finish_reason == "stop":
+        if piece.finish_reason == "stop" and not answer.at_end_token:
             answer.stop_string = self._stop_string(answer.tokens)
         return self.events(answer, piece)
 
@@ -84,7 +88,7 @@ class Writer(ABC):
 
     def logprobs(self, answer: Answer, piece: Piece | ChatPiece) -> list[Json]:
         """The piece's entry, as OpenAI writes it. An end token has none."""
-        if piece.logprobs is None or (piece.finish_reason not in (None, "length") and answer.stop_string is None):
+        if piece.logprobs is None or answer.at_end_token:
             return []
         top = [self._logprob(token, value) for token, value in piece.logprobs.top]
         return [self._logprob(piece.token, piece.logprobs.chosen) | {"top_logprobs": top}]

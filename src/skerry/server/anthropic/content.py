@@ -50,8 +50,10 @@ class MessageWriter(BlockWriter):
     def _ending(self) -> Json:
         [answer] = self.answers
         if answer.finish_reason == "length":
+            # A call that the model left unfinished ends so too, and clients know that case as max_tokens.
             asked = len(answer.tokens) == self.job.options.get("max_tokens")
-            reason = "max_tokens" if asked else "model_context_window_exceeded"
+            full = answer.stream.prompt_tokens + len(answer.tokens) == self.model.context
+            reason = "model_context_window_exceeded" if full and not asked else "max_tokens"
         elif answer.finish_reason == "tool_calls":
             reason = "tool_use"
         else:

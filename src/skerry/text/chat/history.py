@@ -124,6 +124,10 @@ def _in_call_order(messages: list[Message], form: CallFormat | None) -> list[Mes
 
 def _call(given: Message, number: int, form: CallFormat | None) -> Message:
     function = {key: value for key, value in function_of(given).items() if value is not None}
+    if not isinstance(function.get("name"), str):
+        raise SkerryError(
+            'An earlier tool call has no name. Give each as {"function": {"name": ..., "arguments": ...}}.'
+        )
     function.setdefault("arguments", {})
     own = str(given.get("id") or f"call_{number}")
     if form and form.ids == "numbered":
