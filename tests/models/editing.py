@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-ABSENT = object()
+ABSENT = ...
 
 
 def edited(source, target, tensors=None, **config):

@@ -80,6 +80,7 @@ def layout_of(format: Format, rows: int, columns: int) -> Layout:
             e4m3=format.element == "e4m3",
             rounding="static" if rounding and rounding.static else dynamic,
         )
+    assert isinstance(format, BlockFormat), "grids are not covered, and go through torch"
     zero = -min(format.levels)
     return Layout(
         *shape,
