@@ -199,3 +199,8 @@ def test_numpy_numbers_are_options_too(model):
     assert model.generate([1], temperature=np.float32(0.5), **options) == model.generate(
         [1], temperature=0.5, **options
     )
+
+
+def test_a_template_variable_that_skerry_sets_is_refused(model):
+    with pytest.raises(skerry.SkerryError, match="add_generation_prompt itself"):
+        model.chat([{"role": "user", "content": "Hi"}], chat_template_kwargs={"add_generation_prompt": False})

@@ -36,6 +36,19 @@ def interpreter_loop_bounds(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def interpreter_masks(monkeypatch):
+    """The interpreter broadcasts a scalar comparison as integers, and from Triton 3.9 refuses those as a mask."""
+    from triton.runtime import interpreter
+
+    load = interpreter.InterpreterBuilder.create_masked_load
+
+    def load_with_boolean_mask(builder, pointers, mask, *rest):
+        return load(builder, pointers, interpreter.TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_masked_load", load_with_boolean_mask)
+
+
+@pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
     """It patches the whole language again at every call within a kernel, which takes most of its time."""
     from triton.runtime import interpreter

@@ -45,6 +45,8 @@ class ChatTemplate:
     def prepare(self, messages: Any, tools: Any, variables: Any, shield: Shield) -> Conversation:
         if not isinstance(variables, Mapping | None):
             raise SkerryError('Template variables must be a mapping, such as {"enable_thinking": False}.')
+        if taken := sorted({"messages", "tools", "add_generation_prompt"} & set(variables or ())):
+            raise SkerryError(f"Skerry sets the template variable {taken[0]} itself. Leave it out.")
         try:
             return Conversation(
                 prepare_messages(messages, shield), prepare_tools(tools, shield), plain_data(variables or {}, shield)
