@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
-from skerry.api.capacity import WORKING_BYTES, check_context, state_bytes_per_sequence, tokens_that_fit
-from skerry.api.devices import choose_device
-from skerry.api.sources import Source, open_model
-from skerry.cache.layout import CACHE_FORMATS
-from skerry.engine.arguments import check_choice, whole_number
+from skerry.api.capacity import WORKING_BYTES, state_bytes_per_sequence, tokens_that_fit
+from skerry.api.sources import Source, open_with_options
 from skerry.formats import Format, row_bytes
 from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import Decoder, find
@@ -68,12 +65,8 @@ def inspect(
     backend: str = "auto",
 ) -> Inspection:
     """Takes `load`'s options. With a scheme it shows what quantizing would give, and quantizes nothing."""
-    check_choice("kv", kv, *CACHE_FORMATS)
-    context = None if context is None else whole_number("context", context, 1)
-    chosen = choose_device(device, backend, threads)
-    opened = open_model(model, scheme)
+    opened, context, chosen = open_with_options(model, scheme, kv, context, threads, device, backend)
     decoder, plan = with_cache_format(opened.decoder, kv.lower()), plan_formats(opened, scheme)
-    check_context(decoder, context)
     sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
     shares = _shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())

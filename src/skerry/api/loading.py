@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Never
 
 from skerry import models
-from skerry.api.capacity import check_context, plan_limits
+from skerry.api.capacity import plan_limits
 from skerry.api.devices import Device, choose_device
 from skerry.api.model import Model
-from skerry.api.sources import Source, open_model
-from skerry.cache.layout import CACHE_FORMATS
+from skerry.api.sources import Source, open_model, open_with_options
 from skerry.engine import Engine
-from skerry.engine.arguments import byte_size, check_choice, check_keywords, whole_number
+from skerry.engine.arguments import byte_size, check_keywords
 from skerry.layers.cache_format import with_cache_format
 from skerry.text import Text, Tokenizer, load_text
 
@@ -107,12 +106,8 @@ def prepare(
     prefix_cache: int | str | None = None,
     persist_cache: int | str | None = None,
 ) -> Prepared:
-    check_choice("kv", kv, *CACHE_FORMATS)
     prefix_bytes = None if prefix_cache is None else byte_size("prefix_cache", prefix_cache)
     persisted_bytes = 0 if persist_cache is None else byte_size("persist_cache", persist_cache)
-    context = None if context is None else whole_number("context", context, 1)
-    chosen = choose_device(device, backend, threads)
-    stored = open_model(model, scheme)
-    check_context(stored.decoder, context)
+    stored, context, chosen = open_with_options(model, scheme, kv, context, threads, device, backend)
     text = load_text(stored.checkpoint).with_template(chat_template)
     return Prepared(stored, text, scheme, context, chosen, kv.lower(), prefix_bytes, persisted_bytes)
