@@ -196,6 +196,16 @@ class GroupedFormat:
         return self.zeros_offset + self.groups * self.zero_points
 
 
+@dataclass(frozen=True)
+class GroupedScheme:
+    """What a user asks for with a name such as W4A16. It gives a `GroupedFormat` for a matrix of any width."""
+
+    element: Literal["int2", "int3", "int4", "int8", "e4m3"]
+    group: int | None  # None for one scale in each row
+    zero_points: bool = False
+    activations: Literal["dynamic", "static"] | None = None  # how W8A8 finds the scale of its input
+
+
 Format: TypeAlias = BlockFormat | FloatFormat | GridFormat | GroupedFormat
 
 
