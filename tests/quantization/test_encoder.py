@@ -17,22 +17,23 @@ CEILINGS = {
     "Q8_0": 0.0062, "Q4_0": 0.099, "Q4_1": 0.086, "Q5_0": 0.049, "Q5_1": 0.042, "Q2_K": 0.32, "Q3_K": 0.167,
     "Q4_K": 0.079, "Q5_K": 0.040, "Q6_K": 0.020, "IQ4_NL": 0.084, "IQ4_XS": 0.085,
 }  # fmt: skip
+IMPORTANCE = np.random.default_rng(1).lognormal(0, 1.5, 768).astype(np.float32)
 
 
 def weights(rows=201):
     return (np.random.default_rng(0).standard_t(8, (rows, 768)) * 0.02).astype("bfloat16").astype(np.float32)
 
 
-def encoded(format, x, isa=None):
-    return Encoder(BF16, format, isa)(x.astype("bfloat16").view(np.uint8))
+def encoded(format, x, isa=None, importance=None):
+    return Encoder(BF16, format, isa)(x.astype("bfloat16").view(np.uint8), importance)
 
 
 def decoded(format, stored):
     return gguf.dequantize(stored, gguf.GGMLQuantizationType[format.name])
 
 
-def error(format, stored, x):
-    return np.linalg.norm(decoded(format, stored) - x) / np.linalg.norm(x)
+def error(format, stored, x, importance=1):
+    return np.linalg.norm((decoded(format, stored) - x) * importance**0.5) / np.linalg.norm(x * importance**0.5)
 
 
 @each_block_format
@@ -57,15 +58,49 @@ def test_the_search_beats_plain_rounding(name):
     assert error(format, encoded(format, x), x) < 0.98 * error(format, plain, x)
 
 
+def by_ggml(llama_cpp, format, x, importance=None):
+    theirs = np.empty((len(x), row_bytes(format, x.shape[1])), np.uint8)
+    quantize = ctypes.CDLL(str(min((llama_cpp / "bin").glob("libggml-base.*")))).ggml_quantize_chunk
+    quantize.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    address = None if importance is None else importance.ctypes.data
+    quantize(gguf.GGMLQuantizationType[format.name], x.ctypes.data, theirs.ctypes.data, 0, *x.shape, address)
+    return theirs
+
+
 @each_block_format
 @pytest.mark.parametrize("scale", [1, 2**-6, 2**10])
 def test_the_error_is_no_more_than_ggmls(format, scale, llama_cpp):
     x = weights() * scale
-    theirs = np.empty((len(x), row_bytes(format, x.shape[1])), np.uint8)
-    quantize = ctypes.CDLL(str(min((llama_cpp / "bin").glob("libggml-base.*")))).ggml_quantize_chunk
-    quantize.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    quantize(gguf.GGMLQuantizationType[format.name], x.ctypes.data, theirs.ctypes.data, 0, *x.shape, None)
-    assert error(format, encoded(format, x), x) <= error(format, theirs, x)
+    assert error(format, encoded(format, x), x) <= error(format, by_ggml(llama_cpp, format, x), x)
+
+
+@each_block_format
+def test_the_weighted_error_is_no_more_than_ggmls(format, llama_cpp):
+    x = weights(67)
+    ours, theirs = encoded(format, x, importance=IMPORTANCE), by_ggml(llama_cpp, format, x, IMPORTANCE)
+    assert error(format, ours, x, IMPORTANCE) <= error(format, theirs, x, IMPORTANCE)
+
+
+@each_block_format
+def test_an_importance_lowers_the_error_that_it_weighs(format):
+    x = weights(23)
+    plain, weighted = (
+        error(format, encoded(format, x, importance=given), x, IMPORTANCE) for given in (None, IMPORTANCE)
+    )
+    assert weighted < 0.95 * plain
+
+
+@each_block_format
+def test_columns_of_no_importance_are_still_rounded_with_sense(format):
+    x, partly = weights(23), (np.arange(768) < 288).astype(np.float32) * 1e30
+    assert error(format, encoded(format, x, importance=partly), x) < 1.05 * CEILINGS[format.name]
+    np.testing.assert_array_equal(encoded(format, x, importance=0 * partly), encoded(format, x))
+
+
+@pytest.mark.parametrize("importance", [IMPORTANCE[:512], -IMPORTANCE, IMPORTANCE * np.nan])
+def test_an_importance_that_cannot_be_is_refused(importance):
+    with pytest.raises(ValueError, match="importance"):
+        encoded(FORMATS["Q4_0"], weights(1), importance=importance)
 
 
 @each_block_format

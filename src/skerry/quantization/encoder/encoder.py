@@ -6,6 +6,7 @@ from skerry.backends.cpu.vector import InstructionSet, best_instruction_set, com
 from skerry.errors import SkerryError
 from skerry.formats import F32, FORMATS, BlockFormat, FloatFormat, Format, GridFormat, dequantize, row_bytes
 from skerry.formats.codec import read_field
+from skerry.quantization.encoder.importance import usable_importance
 from skerry.quantization.encoder.kernel import encode
 
 
@@ -29,8 +30,11 @@ class Encoder:
             self._largest = _largest(target)
             self._kernel = compile_kernel(isa or best_instruction_set(), encode, self._floats, target)
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 [rows, source row bytes] to uint8 [rows, target row bytes]."""
+    def __call__(self, rows: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+        """uint8 [rows, source row bytes] to uint8 [rows, target row bytes].
+
+        `importance` [columns] weights each column's squared error, and takes the place of the search's own guess.
+        """
         if not isinstance(self._source, FloatFormat):
             if not _is_finite(self._source, rows):
                 raise UnstorableError(_NOT_FINITE)
@@ -42,8 +46,13 @@ class Encoder:
         columns = rows.shape[1] // self._floats.block_bytes
         if columns % self._target.block:
             raise ValueError(f"rows of {columns} do not divide into blocks of {self._target.name}")
+        if importance is not None and importance.shape != (columns,):
+            raise ValueError(f"an importance of shape {importance.shape} does not suit rows of {columns}")
+        by_column = None if importance is None else usable_importance(importance)
+        weighting = () if by_column is None else (by_column, columns // self._target.block)
         stored = np.empty((len(rows), row_bytes(self._target, columns)), np.uint8)
-        peak = np.uint32(self._kernel(rows, stored, stored.size // self._target.block_bytes)).view(np.float32)
+        blocks = stored.size // self._target.block_bytes
+        peak = np.uint32(self._kernel(rows, stored, blocks, *weighting)).view(np.float32)
         if not np.isfinite(peak):
             raise UnstorableError(_NOT_FINITE)
         if peak > self._largest:

@@ -1,5 +1,6 @@
 """Fitting one sub-block in each lane to a grid of levels: value = step * level + low."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +27,6 @@ from skerry.formats import BlockFormat
 
 _CHAINS = 2  # independent running sums, to hide the latency of an add
 _UNROLL = 8
-_BASE_IMPORTANCE = 10.0  # a value adds (itself / its sub-block's root mean square)⁴, so only outliers stand out
 
 
 class Grid(NamedTuple):
@@ -67,7 +67,7 @@ def each(k: Kernel, choices: Sequence[Sequence[float]]) -> Iterator[list[Value]]
 
 
 class SubBlock:
-    """Errors are squared and weighted. Large values count for more, since a model is more easily hurt through them."""
+    """`values` and `importance` hold a vector for each column. Errors are squared, and weighted by the importance."""
 
     def __init__(self, format: BlockFormat, values: Pointer, importance: Pointer) -> None:
         self._k, self._format, self._values, self._importance = values.k, format, values, importance
@@ -76,7 +76,7 @@ class SubBlock:
 
     def fit(self) -> tuple[Grid, Value]:
         """The best grid that the search finds, with its step and low unrounded, and the mean of the levels used."""
-        smallest, largest = self._weigh()
+        smallest, largest = self._range()
         total, moment = self._sums(2, lambda x, weight: ((weight, None), (weight, x)))
         best = Best(self._k, 3)
 
@@ -112,17 +112,9 @@ class SubBlock:
             for i in range(_UNROLL):
                 codes[first + i] = self._code(place(self._values[first + i])).view(u32)
 
-    def _weigh(self) -> tuple[Value, Value]:
-        """Fill in each value's importance, and give the smallest and largest values."""
+    def _range(self) -> tuple[Value, Value]:
         values = [self._values[i] for i in range(self._format.sub_block)]
-        smallest, largest, squares = values[0], values[0], values[0] * values[0]
-        for x in values[1:]:
-            smallest, largest, squares = minimum(smallest, x), maximum(largest, x), fma(x, x, squares)
-        per_mean_square = divide(float(len(values)), squares)
-        for i, x in enumerate(values):
-            square = x * x * per_mean_square
-            self._importance[i] = fma(square, square, _BASE_IMPORTANCE)
-        return smallest, largest
+        return functools.reduce(minimum, values), functools.reduce(maximum, values)
 
     def _least_squares(self, grid: Grid, total: Value, moment: Value) -> tuple[Value, Value, Value, Value]:
         """Round to `grid`, and solve for the grid that suits those levels: error less a constant, step, low, mean."""

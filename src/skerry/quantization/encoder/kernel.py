@@ -2,6 +2,7 @@
 
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, i32, maximum, minimum, where
 from skerry.formats import BlockFormat, FloatFormat
+from skerry.quantization.encoder.importance import favour_outliers
 from skerry.quantization.encoder.search import search
 from skerry.quantization.encoder.storage import load_floats, store_blocks, store_floats, transpose
 
@@ -9,7 +10,10 @@ _NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subn
 
 
 def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat) -> None:
-    """(floats, stored bytes, count of the target's blocks). Gives the largest magnitude's bits, so NaN shows."""
+    """(floats, stored bytes, count of the target's blocks, each column's importance, blocks in a row or 0 for none).
+
+    Gives the largest magnitude's bits, so NaN shows.
+    """
     floats, stored, blocks = k.pointer(), k.pointer(), k.integer()
     peak = k.variable(i32[k.isa.lanes])
     if isinstance(target, FloatFormat):
@@ -39,7 +43,8 @@ def _quantize(
     source: FloatFormat, target: BlockFormat, floats: Pointer, stored: Pointer, count: Value, peak: Variable
 ) -> None:
     k, lanes = count.k, count.k.isa.lanes
-    tile = k.scratch(f32[lanes], target.block)
+    by_column, row_blocks = k.pointer(f32), k.integer()
+    tile, importance = k.scratch(f32[lanes], target.block), k.scratch(f32[lanes], target.block)
     with k.loop(0, count, lanes) as first:
         blocks = [minimum(first + lane, count - 1) for lane in range(lanes)]  # spare lanes repeat the last block
         with k.loop(0, target.block, lanes) as column:
@@ -48,4 +53,12 @@ def _quantize(
                 (start + lanes * target.block * source.block_bytes).prefetch(2)
             for i, x in enumerate(transpose([load_floats(source, start, lanes) for start in starts])):
                 tile[column + i] = where(abs(_watch(peak, x)) < _NEGLIGIBLE, 0.0, x)
-        store_blocks(target, search(target, tile), [stored + block * target.block_bytes for block in blocks])
+        with k.when(row_blocks.equals(0)):
+            favour_outliers(target, tile, importance)
+        with k.when(row_blocks.differs(0)):
+            starts = [by_column + block % row_blocks * target.block for block in blocks]
+            with k.loop(0, target.block, lanes) as column:
+                for i, weight in enumerate(transpose([(start + column).load(lanes) for start in starts])):
+                    importance[column + i] = weight
+        found = search(target, tile, importance)
+        store_blocks(target, found, [stored + block * target.block_bytes for block in blocks])

@@ -20,10 +20,10 @@ from skerry.quantization.encoder.grid import Best, Grid, SubBlock, divide, each
 from skerry.quantization.encoder.storage import LaneBlocks
 
 
-def search(format: BlockFormat, tile: Pointer) -> LaneBlocks:
-    """`tile` holds a vector for each of a block's columns."""
+def search(format: BlockFormat, tile: Pointer, importance: Pointer) -> LaneBlocks:
+    """`tile` and `importance` hold a vector for each of a block's columns."""
     k = tile.k
-    importance, codes = k.scratch(tile.element, format.block), k.scratch(u32[k.isa.lanes], format.block)
+    codes = k.scratch(u32[k.isa.lanes], format.block)
     if format.scales:
         return _with_sub_blocks(format, format.scales, tile, importance, codes)
     block = SubBlock(format, tile, importance)
