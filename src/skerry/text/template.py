@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import date
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skerry.errors import SkerryError
@@ -26,10 +27,14 @@ class Conversation(NamedTuple):
 class ChatTemplate:
     """`sources` holds Jinja by name: "default", and for some models "tool_use". Each is compiled on first use."""
 
-    def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, Any]) -> None:
         self.sources = sources
         self._named_tokens = named_tokens
         self._compiled: dict[str, SandboxedTemplate] = {}
+
+    def dated(self, today: date) -> "ChatTemplate":
+        """A copy that gives the same text on any day, though many templates print the date."""
+        return ChatTemplate(self.sources, {**self._named_tokens, "strftime_now": today.strftime})
 
     def render(
         self,

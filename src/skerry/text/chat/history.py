@@ -23,8 +23,9 @@ def render_history(
     tools: Sequence[Mapping[str, Any]] | None = None,
     variables: Mapping[str, Any] | None = None,
     shield: Shield = str,
+    open_turn: bool = True,
 ) -> str:
-    """The prompt for the assistant's next turn."""
+    """The prompt for the assistant's next turn, or without `open_turn` the conversation alone."""
     given = template.prepare(messages, tools, variables, shield)
     source = template.source(tools)
     form = call_format(source)
@@ -37,26 +38,26 @@ def render_history(
     if "developer" not in source:
         history = [message | {"role": "system"} if message["role"] == "developer" else message for message in history]
     try:
-        return _with_every_instruction(template, given._replace(messages=history))
+        return _with_every_instruction(template, given._replace(messages=history), open_turn)
     except ToolsIgnored:
         if form is None:
             raise
         history = _merged([*history, {"role": "system", "content": _describe(given.tools or [], form)}])
-        return _with_every_instruction(template, given._replace(messages=history, tools=None))
+        return _with_every_instruction(template, given._replace(messages=history, tools=None), open_turn)
 
 
-def _with_every_instruction(template: ChatTemplate, given: Conversation) -> str:
+def _with_every_instruction(template: ChatTemplate, given: Conversation, open_turn: bool) -> str:
     """System messages stay where they are if the template shows them there. Else they become one, or a user's."""
     if any(message["role"] in _INSTRUCTING for message in given.messages):
         merged = _merged(given.messages)
         for messages in (given.messages, merged):
             if _shows_instructions(template, given._replace(messages=messages)):
-                return template.fill(given._replace(messages=messages))
+                return template.fill(given._replace(messages=messages), open_turn)
         system, *rest = merged
         if rest and rest[0]["role"] == "user":
             system = rest[0] | {"content": f"{system['content']}\n\n{rest.pop(0)['content']}"}
         given = given._replace(messages=[system | {"role": "user"}, *rest])
-    return template.fill(given)
+    return template.fill(given, open_turn)
 
 
 def _merged(messages: list[Message]) -> list[Message]:
