@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from skerry.api.capacity import WORKING_BYTES, state_bytes_per_sequence, tokens_that_fit
-from skerry.api.sources import Source, open_with_options
-from skerry.formats import Format, row_bytes
+from skerry.api.load_options import LoadOptions, Source, spread
+from skerry.api.sources import Opened, open_with_options
+from skerry.formats import Format, GroupedScheme, row_bytes
 from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.ops import NgramTable
 from skerry.planning import plan_formats
-from skerry.rules import scheme_named
 from skerry.weights import Weight
 
 
@@ -54,19 +54,19 @@ class Inspection:
     weights: list[WeightGroup]
 
 
-def inspect(
-    model: Source,
-    *,
-    scheme: str | None = None,
-    kv: str = "f16",
-    context: int | None = None,
-    threads: int | None = None,
-    device: str = "auto",
-    backend: str = "auto",
-) -> Inspection:
+@spread(LoadOptions)
+def inspect(model: Source, options: LoadOptions) -> Inspection:
     """Takes `load`'s options. With a scheme it shows what quantizing would give, and quantizes nothing."""
-    opened, context, chosen = open_with_options(model, scheme, kv, context, threads, device, backend)
-    decoder, plan = with_cache_format(opened.decoder, kv.lower()), plan_formats(opened, scheme)
+    return inspect_opened(open_with_options(model, options))
+
+
+def inspect_opened(request: Opened) -> Inspection:
+    opened, scheme, context, chosen = request.stored, request.scheme, request.asked_context, request.device
+    decoder = with_cache_format(opened.decoder, request.kv)
+    plan = {
+        weight: weight.format if isinstance(format, GroupedScheme) else format
+        for weight, format in plan_formats(opened, scheme, request.rule_file.rules_for(opened)).items()
+    }
     sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
     shares = _shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
@@ -78,7 +78,7 @@ def inspect(
     return Inspection(
         path=str(opened.checkpoint.path),
         architecture=opened.architecture,
-        scheme=scheme and scheme_named(scheme),
+        scheme=scheme,
         layers=len(decoder.blocks),
         experts=max((routing.experts for routing in routings), default=0),
         active_experts=max((routing.active for routing in routings), default=0),

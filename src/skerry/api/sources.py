@@ -1,37 +1,66 @@
 """From what a user calls a model to its checked tree of layers."""
 
 import os
+from dataclasses import dataclass, replace
 
 from skerry.api.capacity import check_context
 from skerry.api.devices import Device, choose_device
+from skerry.api.load_options import LoadOptions
+from skerry.api.load_options import Source as Source
 from skerry.cache.layout import CACHE_FORMATS
 from skerry.checkpoints import open_checkpoint
-from skerry.engine.arguments import check_choice, whole_number
+from skerry.engine.arguments import byte_size, check_choice, whole_number
 from skerry.errors import SkerryError
 from skerry.models import Model, build_model, check_config, check_metadata
-from skerry.rules import scheme_named
+from skerry.rules import RuleFile, any_scheme_named, read_rule_file
+from skerry.rules.devices import mapped_device, read_device_map
 
-Source = str | os.PathLike[str]
+
+@dataclass(frozen=True)
+class Opened:
+    """A stored model, with the loading options checked and in their usual spelling."""
+
+    stored: Model
+    scheme: str | None
+    rule_file: RuleFile  # with its devices already mapped
+    kv: str
+    asked_context: int | None
+    device: Device
+    memory: int | None
+    prefix_bytes: int | None
+    persisted_bytes: int
 
 
 def open_model(source: Source, scheme: str | None = None) -> Model:
     """The model as it is stored. `scheme` is only checked, so that a misspelling does not cost a download."""
     check_path("model", source)
     if scheme is not None:
-        scheme_named(str(scheme))
+        any_scheme_named(str(scheme))
     return build_model(open_checkpoint(source, check_config, check_metadata))
 
 
-def open_with_options(
-    source: Source, scheme: str | None, kv: str, context: int | None, threads: int | None, device: str, backend: str
-) -> tuple[Model, int | None, Device]:
-    """The stored model, the context asked for and the device. What needs no model is checked before a download."""
-    check_choice("kv", kv, *CACHE_FORMATS)
-    context = None if context is None else whole_number("context", context, 1)
-    chosen = choose_device(device, backend, threads)
-    stored = open_model(source, scheme)
+def open_with_options(source: Source, options: LoadOptions) -> Opened:
+    """What needs no model is checked before a download."""
+    check_choice("kv", options.kv, *CACHE_FORMATS)
+    scheme = None if options.scheme is None else any_scheme_named(str(options.scheme))
+    context = None if options.context is None else whole_number("context", options.context, 1)
+    memory = _size("memory", options.memory)
+    prefix_bytes = _size("prefix_cache", options.prefix_cache)
+    persisted_bytes = _size("persist_cache", options.persist_cache) or 0
+    device_map, rule_file = read_device_map(options.map_device), RuleFile()
+    if options.rules is not None:
+        check_path("rules", options.rules)
+        rule_file = read_rule_file(options.rules, device_map)
+    device = choose_device(mapped_device(str(options.device), device_map), options.backend, options.threads)
+    if memory is not None and device.name == "cpu":
+        device = replace(device, memory=min(memory, device.memory or memory))
+    stored = open_model(source)
     check_context(stored.decoder, context)
-    return stored, context, chosen
+    return Opened(stored, scheme, rule_file, options.kv.lower(), context, device, memory, prefix_bytes, persisted_bytes)
+
+
+def _size(name: str, value: int | str | None) -> int | None:
+    return None if value is None else byte_size(name, value)
 
 
 def check_path(name: str, path: object) -> None:

@@ -10,8 +10,9 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 import skerry
+from skerry.api.load_options import LoadOptions
 from skerry.cli import options as shared
-from skerry.cli.options import Backend, Context, Device, Json, Kv, Scheme, Source, Threads, numbers
+from skerry.cli.options import Json, Source, Threads, loads_model, numbers
 from skerry.cli.serving import serve
 from skerry.cli.terminal import note
 
@@ -58,6 +59,7 @@ def _skerry(
 
 
 @app.command(cls=_Command, context_settings={"allow_extra_args": True})
+@loads_model(answers=True)
 def run(
     invocation: typer.Context,
     model: Source,
@@ -74,14 +76,8 @@ def run(
     top_k: shared.TopK = None,
     min_p: shared.MinP = None,
     repetition_penalty: shared.RepetitionPenalty = None,
-    scheme: Scheme = None,
-    kv: Kv = "f16",
-    context: Context = None,
-    threads: Threads = None,
-    device: Device = "auto",
-    backend: Backend = "auto",
-    prefix_cache: shared.PrefixCache = None,
-    persist_cache: shared.PersistCache = None,
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Answer a prompt, or chat. Sampling options default to the model's own."""
     from skerry.api.loading import prepare
@@ -107,10 +103,8 @@ def run(
         raise skerry.SkerryError("--system needs the chat template, which --raw turns off. Give only one of them.")
     given_inline = prompt not in (None, "-")
     prompt = None if prompt is None else read_prompt(prompt)
-    prepared = prepare(
-        model, scheme, kv, context, threads, device, backend, prefix_cache=prefix_cache, persist_cache=persist_cache
-    )
-    if scheme is not None or prompt is None:
+    prepared = prepare(model, loading)
+    if loading.may_quantize or prompt is None:
         check_first_turn(prepared, prompt, raw, system)
     if given_inline:
         note_unread_stdin()
@@ -143,39 +137,32 @@ def quantize(
 
 
 @app.command(cls=_Command)
+@loads_model()
 def inspect(
     model: Source,
-    scheme: Annotated[str | None, Option(help="Show what this scheme would give. [default: as stored]")] = None,
-    kv: Kv = "f16",
-    context: Context = None,
-    threads: Threads = None,
-    device: Device = "auto",
-    backend: Backend = "auto",
+    *,
+    loading: LoadOptions,
     json: Json = False,
 ) -> None:
     """Show formats, sizes and memory, without loading weights."""
     from skerry.api import inspection
+    from skerry.api.sources import open_with_options
     from skerry.cli import reports
 
-    result = inspection.inspect(
-        model, scheme=scheme, kv=kv, context=context, threads=threads, device=device, backend=backend
-    )
+    result = inspection.inspect_opened(open_with_options(model, loading))
     (reports.show_json if json else reports.show_inspection)(result)
 
 
 @app.command("eval", cls=_Command)
+@loads_model()
 def evaluate(
     model: Source,
     text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text to predict.")],
     against: Annotated[str | None, Option(metavar="MODEL", help="A reference, which runs as it is stored.")] = None,
     window: Annotated[int | None, Option(help="Tokens in each window. [default: 512, or the context if less]")] = None,
     max_tokens: Annotated[int | None, Option(help="Use only this many tokens of the text. [default: all]")] = None,
-    scheme: Scheme = None,
-    kv: Kv = "f16",
-    context: Context = None,
-    threads: Threads = None,
-    device: Device = "auto",
-    backend: Backend = "auto",
+    *,
+    loading: LoadOptions,
     json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a reference model."""
@@ -186,9 +173,9 @@ def evaluate(
     from skerry.cli import reports
 
     evaluation.check_request(text, window, max_tokens)
-    prepared = prepare(model, scheme, kv, context, threads, device, backend)
-    others = [] if against is None else [prepare(against, None, "f16", context, threads, device, backend)]
-    if scheme is not None:
+    prepared = prepare(model, loading)
+    others = [] if against is None else [prepare(against, loading.as_stored)]
+    if loading.may_quantize:
         evaluation.check_models([prepared, *others], text, window)
     with prepared.start() as loaded, others[0].start() if others else nullcontext() as reference:
         result = evaluation.evaluate(loaded, text, reference, window, max_tokens)
@@ -196,6 +183,7 @@ def evaluate(
 
 
 @app.command(cls=_Command)
+@loads_model()
 def bench(
     model: Source,
     prompt: Annotated[str, Option(metavar="N,...", help="Prompt lengths; 0 for none.")] = "512",
@@ -203,12 +191,8 @@ def bench(
     depth: Annotated[str, Option(metavar="N,...", help="Tokens in the cache before generating.")] = "0",
     batch: Annotated[str, Option(metavar="N,...", help="Sequences that generate together.")] = "1",
     repeats: Annotated[int, Option(min=1, help="Timings of each workload, after a warm-up.")] = 3,
-    scheme: Scheme = None,
-    kv: Kv = "f16",
-    context: Context = None,
-    threads: Threads = None,
-    device: Device = "auto",
-    backend: Backend = "auto",
+    *,
+    loading: LoadOptions,
     json: Json = False,
 ) -> None:
     """Time prompts and generation, in tokens a second."""
@@ -222,7 +206,7 @@ def bench(
         numbers("--depth", depth),
         numbers("--batch", batch),
     )
-    prepared = prepare(model, scheme, kv, context, threads, device, backend)
+    prepared = prepare(model, loading)
     for workload in workloads:
         benchmarking.check_length(workload, prepared.context)
     with prepared.start() as loaded:

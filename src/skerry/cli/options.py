@@ -1,26 +1,19 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from skerry.api.load_options import LoadOptions, option_parameters
 from skerry.errors import SkerryError
 
 Source = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, org/name, or org/name-GGUF:Q4_K_M.")
 ]
-Scheme = Annotated[str | None, Option(help="Quantize once into the cache, as Q4_K_M, Q8_0, ... [default: as stored]")]
-Kv = Annotated[str, Option(help="Format of the key-value cache: f16, q8 or q4.")]
-Context = Annotated[int | None, Option(help="Most tokens in a sequence. [default: the model's, if memory allows]")]
 Threads = Annotated[int | None, Option(help="[default: the physical cores that this process may use]")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Backend = Annotated[str, Option(help="auto, or torch for the slow reference.")]
-PrefixCache = Annotated[
-    str | None, Option(metavar="SIZE", help="Most memory to keep for repeated prompts, such as 8GiB.")
-]
-PersistCache = Annotated[
-    str | None, Option(metavar="SIZE", help="Also keep that cache on disk, up to this size, across restarts.")
-]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 MaxTokens = Annotated[int | None, Option(help="Longest answer. [default: until the context is full]")]
@@ -31,6 +24,30 @@ TopP = Annotated[float | None, Option(help="Keep the likeliest tokens that make 
 TopK = Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")]
 MinP = Annotated[float | None, Option(help="Drop tokens under this share of the top probability.")]
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1, discourages tokens already seen.")]
+
+
+def loads_model(answers: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Offers the loading options in place of a command's parameter `loading`, which gets them as one `LoadOptions`."""
+    offered = []
+    for parameter in option_parameters():
+        (flag,) = parameter.annotation.__metadata__
+        if answers or not flag.for_answers:
+            option = Option(help=flag.help, metavar=flag.metavar)
+            offered.append(parameter.replace(annotation=Annotated[flag.kind | None, option]))
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_options(**given: Any) -> None:
+            loading = LoadOptions(**{parameter.name: given.pop(parameter.name) for parameter in offered})
+            command(**given, loading=loading)
+
+        own = inspect.signature(command)
+        parameters = [new for old in own.parameters.values() for new in (offered if old.name == "loading" else [old])]
+        with_options.__dict__["__signature__"] = own.replace(parameters=parameters)
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate
 
 
 def numbers(option: str, text: str) -> list[int]:

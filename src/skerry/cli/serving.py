@@ -7,11 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
+from skerry.api.load_options import LoadOptions
 from skerry.cli import options as shared
 from skerry.cli.terminal import note
 from skerry.server.limits import Limits
 
 
+@shared.loads_model(answers=True)
 def serve(
     model: shared.Source,
     host: Annotated[str, Option(help="Any address but this machine's loopback needs an API key.")] = "127.0.0.1",
@@ -19,7 +21,6 @@ def serve(
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="SKERRY_API_KEY", help="What clients must send.")
     ] = None,
-    chat_template: Annotated[Path | None, Option(metavar="FILE", help="Jinja, in place of the model's own.")] = None,
     max_queue: Annotated[int, Option(min=1, help="Answers that may run or wait. More get HTTP 429.")] = Limits.queue,
     max_tokens: shared.MaxTokens = None,
     seed: shared.Seed = None,
@@ -29,14 +30,8 @@ def serve(
     top_k: shared.TopK = None,
     min_p: shared.MinP = None,
     repetition_penalty: shared.RepetitionPenalty = None,
-    scheme: shared.Scheme = None,
-    kv: shared.Kv = "f16",
-    context: shared.Context = None,
-    threads: shared.Threads = None,
-    device: shared.Device = "auto",
-    backend: shared.Backend = "auto",
-    prefix_cache: shared.PrefixCache = None,
-    persist_cache: shared.PersistCache = None,
+    *,
+    loading: LoadOptions,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page. Sampling options are the defaults for requests."""
     from skerry.api.loading import prepare
@@ -55,18 +50,7 @@ def serve(
     )
     check_options(defaults)
     with listen(host, port, api_key) as listener:
-        prepared = prepare(
-            model,
-            scheme,
-            kv,
-            context,
-            threads,
-            device,
-            backend,
-            chat_template=chat_template,
-            prefix_cache=prefix_cache,
-            persist_cache=persist_cache,
-        )
+        prepared = prepare(model, loading)
         prepared.text.require_tokenizer()
         with prepared.start() as loaded:
             from skerry.server.app import Service

@@ -14,7 +14,8 @@ from skerry.formats.description import (
     bits_per_weight,
     row_bytes,
 )
-from skerry.formats.ggml import BF16, F16, F32, FORMATS, GGUF_FORMATS, MXFP4, format_named
+from skerry.formats.ggml import BF16, F16, F32, FORMATS, GGUF_FORMATS, MXFP4
+from skerry.formats.names import format_name, format_named, grouped_scheme_named
 
 __all__ = [
     "BF16",
@@ -35,8 +36,10 @@ __all__ = [
     "Plane",
     "bits_per_weight",
     "dequantize",
+    "format_name",
     "format_named",
     "grouped_rows",
+    "grouped_scheme_named",
     "pack",
     "row_bytes",
     "unpack",

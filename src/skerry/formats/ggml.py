@@ -2,7 +2,6 @@
 
 from types import MappingProxyType
 
-from skerry.errors import SkerryError
 from skerry.formats.description import BlockFormat, Field, FloatFormat, Format, Plane
 from skerry.formats.grids import GRID_FORMATS
 
@@ -93,9 +92,3 @@ _ALL: tuple[Format, ...] = (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, 
 FORMATS = MappingProxyType({format.name: format for format in _ALL})  # those that can also be written
 _READ_ONLY: tuple[Format, ...] = (MXFP4, *GRID_FORMATS)
 GGUF_FORMATS = MappingProxyType({format.name: format for format in (*_ALL, *_READ_ONLY)})  # all that run
-
-
-def format_named(name: str) -> Format:
-    if name.upper() not in FORMATS:
-        raise SkerryError(f"The number format {name} is not supported. Supported formats: {', '.join(FORMATS)}.")
-    return FORMATS[name.upper()]

@@ -1,5 +1,5 @@
 """Rules and a model give a plan: the number format of each weight."""
 
-from skerry.planning.formats import plan_formats
+from skerry.planning.formats import format_rules, gguf_formats, plan_formats
 
-__all__ = ["plan_formats"]
+__all__ = ["format_rules", "gguf_formats", "plan_formats"]

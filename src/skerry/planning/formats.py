@@ -1,13 +1,15 @@
 """Which number format each weight takes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 import numpy as np
 
-from skerry.formats import F16, FORMATS, Format
+from skerry.errors import SkerryError
+from skerry.formats import F16, FORMATS, Format, GroupedFormat, GroupedScheme, format_name, grouped_scheme_named
 from skerry.models import Model
-from skerry.rules import Proportions, Rule, deciding_rule, holds_values, mix_rules, scheme_named
+from skerry.planning.suitability import Suitability
+from skerry.rules import Proportions, Rule, deciding_rule, grouped_rules, holds_values, mix_rules, scheme_named
 from skerry.weights import Weight
 
 # What llama-quantize gives a row that blocks of 256 do not divide.
@@ -16,16 +18,45 @@ _NARROWER = MappingProxyType(
 )
 
 
-def plan_formats(model: Model, scheme: str | None) -> Mapping[Weight, Format]:
-    """A format for every weight, in the model's order. With no scheme, each stays as it is stored."""
-    rules: list[Rule] = []
-    if scheme is not None:
-        rules = [*model.quantization_rules(scheme_named(scheme)), *mix_rules(scheme, _proportions(model))]
-    plan = {}
-    for weight in model.decoder.weights:
-        rule = deciding_rule(rules, weight, "format")
-        plan[weight] = _fitting(rule.format, weight.shape[-1]) if rule and rule.format else weight.format
+def plan_formats(
+    model: Model, scheme: str | None, rules: Sequence[Rule] = ()
+) -> Mapping[Weight, Format | GroupedScheme]:
+    """A format for every weight, in the model's order: by `rules`, else by the scheme, else as it is stored."""
+    plan: dict[Weight, Format | GroupedScheme] = {}
+    for weight, rule in format_rules(model, scheme, rules).items():
+        wanted = rule.format if rule else None
+        if wanted is None or isinstance(wanted, GroupedScheme):
+            plan[weight] = wanted or weight.format
+        else:
+            plan[weight] = _fitting(wanted, weight.shape[-1])
     return plan
+
+
+def format_rules(model: Model, scheme: str | None, rules: Sequence[Rule] = ()) -> dict[Weight, Rule | None]:
+    """The rule that decides each weight's format. One of `rules` passes over the weights that it does not suit."""
+    mix: list[Rule] = []
+    if grouped := scheme and grouped_scheme_named(scheme):
+        rules = [*rules, *grouped_rules(grouped)]
+    elif scheme is not None:
+        mix = [*model.quantization_rules(scheme_named(scheme)), *mix_rules(scheme, _proportions(model))]
+    suitability, weights = Suitability(model.decoder), model.decoder.weights
+    asked: dict[Weight, Rule] = {}
+    for rule in rules:
+        asked = dict.fromkeys(suitability.suited(rule), rule) | asked
+    return {weight: asked.get(weight) or deciding_rule(mix, weight, "format") for weight in weights}
+
+
+def gguf_formats(plan: Mapping[Weight, Format | GroupedScheme]) -> dict[Weight, Format]:
+    """The same plan, if a GGUF file can hold it."""
+    formats: dict[Weight, Format] = {}
+    for weight, format in plan.items():
+        if isinstance(format, GroupedScheme | GroupedFormat):
+            raise SkerryError(
+                f"A GGUF file cannot hold {weight.name} as {format_name(format)}. Give it a format such as Q4_K or "
+                "Q8_0, or choose another --format."
+            )
+        formats[weight] = format
+    return formats
 
 
 def _proportions(model: Model) -> Proportions:

@@ -13,7 +13,7 @@ from skerry.disk_cache import cache_folder, source_digest
 from skerry.errors import SkerryError
 from skerry.formats import F32, FloatFormat, Format
 from skerry.models import Model
-from skerry.planning import plan_formats
+from skerry.planning import gguf_formats, plan_formats
 from skerry.quantization.quantize import write_model
 from skerry.quantization.source import source_files, source_name, source_origin
 from skerry.rules import scheme_named
@@ -29,7 +29,7 @@ _LOCK, _SEAL = "lock", "seal"
 def cached_quantization(model: Model, scheme: str, threads: int | None = None, progress: bool = True) -> Path:
     """The path to open in place of the model's. That is the model's own if it is already stored as the scheme asks."""
     scheme = scheme_named(scheme)
-    if all(_will_do(weight, format, scheme) for weight, format in plan_formats(model, scheme).items()):
+    if all(_will_do(weight, format, scheme) for weight, format in gguf_formats(plan_formats(model, scheme)).items()):
         return model.checkpoint.path
     label = f"{source_name(model.checkpoint)[:48]}-{scheme}-{_digest(source_origin(model.checkpoint))}"
     entry = cache_folder() / "models" / label / f"{_version(model)}.gguf"

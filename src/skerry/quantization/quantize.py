@@ -12,7 +12,7 @@ from skerry.checkpoints.atomic import check_destination
 from skerry.errors import SkerryError
 from skerry.machine import default_threads
 from skerry.models import Model
-from skerry.planning import plan_formats
+from skerry.planning import gguf_formats, plan_formats
 from skerry.progress import progress_bar
 from skerry.quantization.source import source_files, source_name
 from skerry.rules import scheme_named
@@ -58,7 +58,7 @@ def write_model(
     started, path, scheme = time.monotonic(), Path(out).expanduser(), scheme_named(scheme)
     _refuse_own_source(model, path)
     check_destination(path, force)
-    plan = plan_formats(model, scheme)
+    plan = gguf_formats(plan_formats(model, scheme))
     parameters = sum(weight.size for weight in plan)
     with progress_bar(f"Quantizing {source_name(model.checkpoint)} to {scheme}", parameters, progress) as advance:
         write_quantized(model, path, scheme, plan, force, threads or default_threads(), advance)

@@ -1,6 +1,24 @@
 """The rule language: what a rule matches and sets, and llama.cpp's named mixes written in it."""
 
 from skerry.rules.mixes import SCHEMES, Proportions, holds_values, mix_rules, scheme_named
+from skerry.rules.reading import RuleFile, read_rule_file, read_rules
 from skerry.rules.rule import Match, Rule, deciding_rule
+from skerry.rules.schemes import any_scheme_named, grouped_rules
+from skerry.rules.writing import write_rules
 
-__all__ = ["SCHEMES", "Match", "Proportions", "Rule", "deciding_rule", "holds_values", "mix_rules", "scheme_named"]
+__all__ = [
+    "SCHEMES",
+    "Match",
+    "Proportions",
+    "Rule",
+    "RuleFile",
+    "any_scheme_named",
+    "deciding_rule",
+    "grouped_rules",
+    "holds_values",
+    "mix_rules",
+    "read_rule_file",
+    "read_rules",
+    "scheme_named",
+    "write_rules",
+]

@@ -1,15 +1,16 @@
 """A rule picks out weights and gives them settings. For each setting, the first matching rule that gives it wins."""
 
-import re
-from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Literal
 
-from skerry.formats import Format
+from skerry.formats import Format, GroupedScheme
+from skerry.rules.patterns import regex_finds
 from skerry.weights import Role, Weight
 
-Setting = Literal["format"]
+Setting = Literal["format", "generate_device", "prefill_device", "prefill_threshold", "dump"]
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,19 @@ class Match:
     layers: Container[int] | None = None
     stored: Format | None = None  # the format in which the checkpoint has all of the weight
     vector: bool | None = None  # whether the weight is a single row
+    among: frozenset[str] | None = None  # Hugging Face names, in full
 
     def holds_for(self, weight: Weight) -> bool:
+        glob, regex = self.name, self.regex
         return (
             (self.role is None or weight.role == self.role)
+            and (self.among is None or weight.name in self.among)
             and (self.layers is None or (weight.layer is not None and weight.layer in self.layers))
             and (self.vector is None or self.vector == (weight.size == weight.shape[-1]))
             and (self.stored is None or all(part.format == self.stored for part in weight.parts))
-            and (self.name is None or fnmatchcase(weight.name, self.name))
             and (self.gguf_name is None or fnmatchcase(weight.gguf_name, self.gguf_name))
-            and (self.regex is None or re.search(self.regex, weight.name) is not None)
+            and (glob is None or _is_called(weight, lambda name: fnmatchcase(name, glob)))
+            and (regex is None or _is_called(weight, lambda name: regex_finds(regex, name)))
         )
 
 
@@ -41,8 +45,21 @@ class Rule:
     """A setting that is None is left to later rules."""
 
     match: Match
-    format: Format | None = None
+    format: Format | GroupedScheme | None = None
+    generate_device: str | None = None  # such as cpu, cuda or cuda:1
+    prefill_device: str | None = None
+    prefill_threshold: int | None = None  # only prompts of more tokens than this use `prefill_device`
+    dump: Path | None = None  # a folder
+    origin: str = field(default="", compare=False)  # the file and line, for messages
 
 
 def deciding_rule(rules: Iterable[Rule], weight: Weight, setting: Setting) -> Rule | None:
     return next((rule for rule in rules if getattr(rule, setting) is not None and rule.match.holds_for(weight)), None)
+
+
+def _is_called(weight: Weight, fits: Callable[[str], bool]) -> bool:
+    """Experts are one weight, which a pattern may also reach by the names of all of them, as most files store them."""
+    if fits(weight.name):
+        return True
+    block, experts, rest = weight.name.partition(".experts.")
+    return bool(experts) and all(fits(f"{block}{experts}{index}.{rest}") for index in range(weight.shape[0]))

@@ -1,0 +1,96 @@
+"""Skerry's own rule files. Users keep them, so a key or a value may be added here, but never removed or redefined."""
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from skerry.errors import did_you_mean
+from skerry.formats import format_named
+from skerry.rules.devices import device_named, mapped_device
+from skerry.rules.document import Node
+from skerry.rules.layer_ranges import Layers
+from skerry.rules.patterns import LONGEST_PATTERN, compiled
+from skerry.rules.rule import Match, Rule
+from skerry.weights import Role
+
+_CONDITIONS = ("role", "name", "regex", "gguf_name", "layers")
+_SETTINGS = ("format", "device", "generate_device", "prefill_device", "prefill_threshold", "dump")
+_MOST_CHOICES = 1000
+
+
+def read_rule(node: Node, device_map: Mapping[str, str]) -> list[Rule]:
+    """A condition with a list of values gives a rule for each."""
+    given = node.entries("A rule", ("match", *_SETTINGS))
+    if "match" not in given:
+        raise node.error("This rule has no match. To take every part of the model, write `match: {}`.")
+    if len(given) == 1:
+        raise node.error(f"This rule sets nothing. Give it one of {', '.join(_SETTINGS)}, in line with `match`.")
+    settings: dict[str, Any] = {}
+    if format := given.get("format"):
+        name = format.text("format")
+        with format.blamed():
+            settings["format"] = format_named(name)
+    devices = {key: read_device(value, key, device_map) for key, value in given.items() if key.endswith("device")}
+    for key in ("generate_device", "prefill_device"):
+        settings[key] = devices.get(key, devices.get("device"))
+    if threshold := given.get("prefill_threshold"):
+        settings["prefill_threshold"] = threshold.whole_number("prefill_threshold")
+    if dump := given.get("dump"):
+        settings["dump"] = read_folder(dump, "dump")
+    return [Rule(match, **settings, origin=node.origin) for match in _matches(given["match"])]
+
+
+def read_device(node: Node, key: str, device_map: Mapping[str, str]) -> str:
+    name = node.text(key)
+    with node.blamed():
+        return device_named(mapped_device(name, device_map))
+
+
+def read_folder(node: Node, key: str) -> Path:
+    text = node.text(key)
+    if text.lower() in ("true", "false", "yes", "no", "on", "off") or not text.isprintable():
+        raise node.error(f"{key} takes a folder, such as dumps/, not {text[:80]!r}.")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise node.error(f"{text[:80]} starts with the home of a user who does not exist.") from None
+
+
+def read_regex(node: Node, key: str) -> str:
+    pattern = node.text(key)
+    with node.blamed():
+        compiled(pattern)
+    return pattern
+
+
+def _matches(node: Node) -> list[Match]:
+    choices: dict[str, list[Any]] = {}
+    for key, value in node.entries("match", _CONDITIONS).items():
+        items = value.one_or_more(key)
+        if key == "layers":
+            text = ",".join(item.text(key) for item in items)
+            with value.blamed():
+                choices[key] = [Layers.parse(text)]
+        else:
+            read = _role if key == "role" else read_regex if key == "regex" else _glob
+            choices[key] = [read(item, key) for item in items]
+    combinations = list(itertools.islice(itertools.product(*choices.values()), _MOST_CHOICES + 1))
+    if len(combinations) > _MOST_CHOICES:
+        raise node.error(f"The lists of one match may give {_MOST_CHOICES} combinations. Use patterns.")
+    return [Match(**dict(zip(choices, values, strict=True))) for values in combinations]
+
+
+def _role(node: Node, key: str) -> str:
+    role, roles = node.text(key).strip().lower().replace("-", "_"), get_args(Role)
+    if role not in roles:
+        raise node.error(
+            f"There is no role {role[:80]!r}.{did_you_mean(role, roles)} The roles are {', '.join(roles)}."
+        )
+    return role
+
+
+def _glob(node: Node, key: str) -> str:
+    if len(node.text(key)) > LONGEST_PATTERN:
+        raise node.error(f"A pattern may have {LONGEST_PATTERN} characters.")
+    return node.text(key).strip()
