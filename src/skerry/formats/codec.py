@@ -36,12 +36,12 @@ def read_field(arrays: ModuleType, field: Field, stored: Any) -> Any:
     return elements ^ field.stored_flip
 
 
-def _write_field(field: Field, elements: np.ndarray, stored: np.ndarray) -> None:
+def write_field(field: Field, elements: np.ndarray, stored: np.ndarray) -> None:
     rest = elements ^ np.uint8(field.stored_flip)
     for plane in field.planes:
         byte, shift = np.divmod(plane.positions, 8)
         for at in set(shift.tolist()):  # elements with the same shift never share a byte
-            stored[:, byte[shift == at]] |= (rest[:, shift == at] & (1 << plane.width) - 1) << at
+            stored[:, byte[shift == at]] |= (rest[:, shift == at] & (1 << plane.width) - 1).astype(np.uint8) << at
         rest = rest >> plane.width
 
 
@@ -66,7 +66,7 @@ def pack(format: BlockFormat, blocks: Blocks) -> np.ndarray:
     stored = np.zeros((len(blocks.codes), format.block_bytes), np.uint8)
     for field, elements in ((format.codes, blocks.codes), (format.scales, blocks.scales), (format.mins, blocks.mins)):
         if field and elements is not None:
-            _write_field(field, elements, stored)
+            write_field(field, elements, stored)
     for offset, halves in ((format.d_offset, blocks.d), (format.dmin_offset, blocks.dmin)):
         if offset is not None and halves is not None:
             stored[:, offset : offset + halves.itemsize] = halves.view(np.uint8)

@@ -2,16 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from skerry.backends.torch.ops.step import Step
 from skerry.formats import GroupedFormat, InputRounding
-from skerry.ops import Feedforward, Linear
+from skerry.ops import Activation, Feedforward, Linear
 from skerry.weights import Weight
 
 _DECODED_AT_ONCE = 1 << 22  # weights; a large head never exists as floats all at once
 
 
-def _rounded(x: Tensor, rounding: InputRounding) -> Tensor:
+def rounded_input(x: Tensor, rounding: InputRounding) -> Tensor:
     if rounding.static:
         scale, zero = x.new_tensor(rounding.static())
     else:
@@ -21,6 +22,13 @@ def _rounded(x: Tensor, rounding: InputRounding) -> Tensor:
         zero = torch.zeros_like(scale) if rounding.symmetric else (-128 - low / scale).round()
     rounded: Tensor = ((x / scale + zero).round().clamp(-128, 127) - zero) * scale
     return rounded
+
+
+def activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if (limit := activation.limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    opened = silu(gate) if activation.sharpness == 1 else gate * (gate * activation.sharpness).sigmoid()
+    return opened * (up + activation.up_offset if activation.up_offset else up)
 
 
 class ProductOps(Step):
@@ -39,7 +47,7 @@ class ProductOps(Step):
         parts = linear.weight.parts
         format = parts[expert[0] if len(parts) > 1 else 0].format
         if isinstance(format, GroupedFormat) and format.input_rounding:
-            x = _rounded(x, format.input_rounding)
+            x = rounded_input(x, format.input_rounding)
         step = max(1, _DECODED_AT_ONCE // columns)
         tiles = (self.weights.floats(linear.weight, (*expert, slice(row, row + step))) for row in range(0, rows, step))
         y = torch.cat([x @ tile.T for tile in tiles], -1)
@@ -47,7 +55,4 @@ class ProductOps(Step):
 
     def _gated(self, x: Tensor, parts: Feedforward, *expert: int) -> Tensor:
         gate, up = self._product(x, parts.gate, *expert), self._product(x, parts.up, *expert)
-        if (limit := parts.activation.limit) is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        inner = gate * (gate * parts.activation.sharpness).sigmoid() * (up + parts.activation.up_offset)
-        return self._product(inner, parts.down, *expert)
+        return self._product(activated(gate, up, parts.activation), parts.down, *expert)
