@@ -57,3 +57,28 @@ def test_version_1_inside_a_container_that_sees_only_its_own_group(system):
 def test_an_impossible_reservation_is_a_clear_error():
     with pytest.raises(SkerryError, match="Cannot reserve"):
         machine.reserve(1 << 60)
+
+
+def test_free_memory_is_what_the_system_has_available(system):
+    assert machine.free_memory(system({"proc/meminfo": "MemFree: 5 kB\nMemAvailable: 700 kB"})) == 700 << 10
+
+
+@pytest.mark.parametrize(
+    ("group", "limit", "usage", "prefix"),
+    [
+        ("0::/", "memory.max", "memory.current", ""),
+        ("4:memory:/", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_free_memory_in_a_container_counts_cached_files_but_not_shared_memory(system, group, limit, usage, prefix):
+    folder = f"sys/fs/cgroup/{group.split(':')[1]}"
+    root = system(
+        {
+            "proc/meminfo": "MemAvailable: 700000 kB",
+            "proc/self/cgroup": group,
+            f"{folder}/{limit}": "1000",
+            f"{folder}/{usage}": "900",
+            f"{folder}/memory.stat": f"file 600\nshmem 100\n{prefix}active_file 200\n{prefix}inactive_file 300",
+        }
+    )
+    assert machine.free_memory(root) == 600

@@ -1,16 +1,19 @@
 """What this process may use of the machine. Every call that only some operating systems have is here."""
 
+import contextlib
 import ctypes
 import math
 import mmap
 import os
 import sys
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
 from skerry.errors import SkerryError
 
+DIRECT_ALIGNMENT = 4096  # the largest sector in use
 _HUGE_PAGE = 2 << 20
 _LINUX_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
 
@@ -45,15 +48,36 @@ def default_threads(root: Path = Path("/")) -> int:
     return threads
 
 
+def _memory_limits(group: Path) -> list[int]:
+    """Past `memory.high` a process is not killed, but slowed to a crawl."""
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    return [int(word) for name in names for word in _words(group / name) if word.isdigit()]
+
+
 def memory_limit(root: Path = Path("/")) -> int | None:
     """Bytes of RAM that the process may use: the machine's, or a container's limit. None where the system won't say."""
     if sys.platform == "win32":
         return None
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    return min(limits + [limit for group in _control_groups(root, "memory") for limit in _memory_limits(group)])
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes of RAM that the process could still take without swapping. Cached files count as free."""
+    system = _words(root / "proc/meminfo")
+    if "MemAvailable:" in system:
+        free = [int(system[system.index("MemAvailable:") + 1]) << 10]
+    else:
+        import psutil  # slow to import, and blind to containers
+
+        free = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
-        words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
-        limits += [int(word) for word in words if word.isdigit()]
-    return min(limits)
+        used = _words(group / "memory.current") + _words(group / "memory.usage_in_bytes")
+        words = _words(group / "memory.stat")
+        counts = dict(zip(words[::2], words[1::2], strict=False))
+        cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+        free += [limit - max(sum(map(int, used)) - cached, 0) for limit in _memory_limits(group)]
+    return max(min(free), 0)
 
 
 def reserve(size: int, huge_pages: bool = False) -> np.ndarray:
@@ -74,6 +98,27 @@ def reserve(size: int, huge_pages: bool = False) -> np.ndarray:
     whole = np.frombuffer(memory, np.uint8)
     start = -whole.ctypes.data % slack
     return whole[start : start + size]
+
+
+def bypass_page_cache(file: int) -> None:
+    """Where the system can. Reads must then start and end on multiples of DIRECT_ALIGNMENT, in file and memory."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # not every file system has direct reads
+            if sys.platform == "darwin":
+                fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
+            else:
+                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+
+
+def read_at(file: FileIO, target: np.ndarray, offset: int) -> int:
+    """How many bytes one read gave. Threads may share the file."""
+    if sys.platform == "win32":  # which has no read that leaves the position alone
+        with FileIO(file.name) as own:
+            own.seek(offset)
+            return own.readinto(target.data)
+    return os.preadv(file.fileno(), [target.data], offset)
 
 
 def yield_function() -> int:

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
@@ -20,6 +21,14 @@ Stamp = tuple[int, int]
 def stamp_of(status: os.stat_result) -> Stamp:
     """Tells a file from a later one of the same name. Inode numbers are left out: some network mounts vary them."""
     return status.st_size, status.st_mtime_ns
+
+
+def changed(path: Path) -> SkerryError:
+    return SkerryError(f"{path} changed while it was in use. Load it again once it is written.")
+
+
+def unreadable(path: Path, error: OSError) -> SkerryError:
+    return SkerryError(f"Cannot read {path}: {error.strerror}.")
 
 
 @dataclass(frozen=True)
@@ -47,8 +56,13 @@ class StoredTensor:
         return replace(self, shape=(stop - first, self.shape[-1]), offset=self.offset + first * size).read()
 
     def read(self) -> np.ndarray:
-        """A read-only map of the bytes, as uint8 [*shape[:-1], row bytes]. Dropping it gives the memory back."""
+        """A read-only map of the bytes, as uint8 [*shape[:-1], row bytes]. Dropping it gives the memory back.
+
+        Within `reading_with`, it is what that reader gives.
+        """
         shape = (*self.shape[:-1], row_bytes(self.format, self.shape[-1]))
+        if reader := _READER.get():
+            return reader(self).reshape(shape)
         with self._opened() as file:
             return np.asarray(np.memmap(file, np.uint8, "r", self.offset, shape))
 
@@ -63,21 +77,31 @@ class StoredTensor:
             for row, start in zip(rows, starts, strict=True):
                 file.seek(start)
                 if file.readinto(row.data) != size:
-                    raise self._changed()
+                    raise changed(self.path)
         return rows
-
-    def _changed(self) -> SkerryError:
-        return SkerryError(f"{self.path} changed while it was in use. Load it again once it is written.")
 
     @contextmanager
     def _opened(self) -> Iterator[FileIO]:
         try:
             with self.path.open("rb", buffering=0) as file:
                 if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):
-                    raise self._changed()
+                    raise changed(self.path)
                 yield file
         except OSError as error:
-            raise SkerryError(f"Cannot read {self.path}: {error.strerror}.") from None
+            raise unreadable(self.path, error) from None
+
+
+_READER: ContextVar[Callable[[StoredTensor], np.ndarray] | None] = ContextVar("reader", default=None)
+
+
+@contextmanager
+def reading_with(reader: Callable[[StoredTensor], np.ndarray]) -> Iterator[None]:
+    """This thread's tensors are read by `reader` and not mapped, however deep in a derived weight they lie."""
+    token = _READER.set(reader)
+    try:
+        yield
+    finally:
+        _READER.reset(token)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def add(modules: Modules, name: str, codes: StoredTensor, scales: StoredTensor) 
 
     def read(first: int, stop: int) -> np.ndarray:
         # ggml's byte j holds columns j and j + 16.
-        low, high = np.ascontiguousarray(codes.read().reshape(-1, 16)[first * blocks : stop * blocks]).view("u8").T
+        low, high = codes.rows(first * blocks, stop * blocks).view("u8").T
         nibbles = np.uint64(0x0F0F0F0F0F0F0F0F)
         even, odd = low & nibbles | (high & nibbles) << 4, low >> 4 & nibbles | high & ~nibbles
         stored = np.empty((len(low), MXFP4.block_bytes), np.uint8)

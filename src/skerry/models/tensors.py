@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import NoReturn
 
-from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.checkpoints.checkpoint import Checkpoint, StoredTensor
 from skerry.errors import SkerryError
+from skerry.formats import row_bytes
 from skerry.layouts import plain_tensors
 from skerry.models.names import Half, Name
 from skerry.weights import Part, Weight
@@ -134,6 +136,8 @@ class Tensors:
 
 def _run(source: Part, start: int, shape: tuple[int, ...]) -> Part:
     """The rows from `start` on that fill `shape`, without a copy."""
+    if isinstance(source, StoredTensor):
+        return replace(source, shape=shape, offset=source.offset + start * row_bytes(source.format, source.shape[-1]))
     return Derived(
         source.name, source.path, source.format, shape, lambda first, stop: source.rows(start + first, start + stop)
     )

@@ -8,6 +8,7 @@ from skerry.backends.cpu.cache_memory import CpuMemory
 from skerry.backends.cpu.descriptor import Descriptor
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
+from skerry.backends.cpu.pool import ExpertPool
 from skerry.backends.cpu.recording import Recorder
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set
@@ -15,6 +16,7 @@ from skerry.cache.state import RecurrentState
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits, SlotPositions, check_step
 from skerry.layers.decoder import Decoder, Layer, find
+from skerry.layers.feedforward import RoutedExperts
 from skerry.machine import default_threads
 from skerry.ops import Convolution, DeltaRule, Heads, Routing
 
@@ -38,7 +40,9 @@ class CpuExecutor:
         blocks: range | None = None,
         threads: int | None = None,
         isa: InstructionSet | None = None,
+        pool_bytes: int | None = None,
     ) -> None:
+        """With `pool_bytes`, routed experts stay in their files until a step needs them, and take at most that much."""
         self.limits, self.isa = limits, isa or best_instruction_set()
         self._vocabulary = decoder.vocabulary
         blocks = range(len(decoder.blocks)) if blocks is None else blocks
@@ -52,7 +56,11 @@ class CpuExecutor:
         self._step = Descriptor(limits, max(_SPAN_ROWS // group, 1), self._team.threads)
         self._weights = PackedWeights(self.isa)
         cache = PagedCache(layers, limits.pages, self._step)
-        recorder = Recorder(self.isa, self._step, self._weights, cache)
+        routed = find(own, RoutedExperts)
+        self.pool = None
+        if pool_bytes is not None and routed:
+            self.pool = ExpertPool(routed, self._weights, pool_bytes, self._team.threads)
+        recorder = Recorder(self.isa, self._step, self._weights, cache, self.pool)
         self._state = recorder.input(decoder.state_width) if blocks.start else None
         result = decoder.forward(recorder, blocks, self._state)
         self._result_width = result.width
@@ -69,6 +77,8 @@ class CpuExecutor:
     def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
         check_step(chunks, self.limits, self._vocabulary)
         self._step.describe(chunks)
+        if self.pool:
+            self.pool.before_step()
         if self._state and self._state.buffer:
             rows = self._state.buffer.array(self._state.width)
             if state is None or state.shape != rows.shape:
@@ -88,6 +98,8 @@ class CpuExecutor:
         if self._team.close.alive:
             self._team.close()
             self.memory.close()
+            if self.pool:
+                self.pool.close()
             del self._program, self._weights, self._step, self._result, self._state, self._lookups
 
 

@@ -60,8 +60,9 @@ class PackedWeights:
     """Matrices are planned one by one and then loaded together, into one stretch of memory."""
 
     def __init__(self, isa: InstructionSet) -> None:
-        self._isa = isa
+        self.isa = isa
         self._packed: dict[Weight, Packed] = {}
+        self._left: set[Weight] = set()
 
     def plan(self, weight: Weight) -> Packed:
         if weight not in self._packed:
@@ -74,57 +75,73 @@ class PackedWeights:
                 places += [place] * len(list(run))
             shape_of, height = (
                 np.repeat(np.array(places, np.int32), len(matrices) // len(places)),
-                panel_rows(self._isa),
+                panel_rows(self.isa),
             )
             self._packed[weight] = Packed(weight, height, -(-rows // height), tuple(shapes), shape_of, matrices)
         return self._packed[weight]
 
     def _panel_shape(self, format: Format, columns: int) -> PanelShape:
         layout = layout_of(format)
-        tile = tile_of(layout, self._isa)
+        tile = tile_of(layout, self.isa)
         tiles = tiles_in(tile, format, columns)
         return PanelShape(layout, tiles, tiles * tile.size)
 
+    def leave_in_file(self, weight: Weight) -> Packed:
+        """`load` passes it over. The caller packs its experts as they are needed, and sets their addresses."""
+        self._left.add(weight)
+        return self.plan(weight)
+
     def load(self, team: Team) -> None:
-        sizes = [round_up(packed.nbytes, 64) for packed in self._packed.values()]
+        wanted = [packed for weight, packed in self._packed.items() if weight not in self._left]
+        sizes = [round_up(packed.nbytes, 64) for packed in wanted]
         self._memory = reserve(sum(sizes), huge_pages=True)
         start = self._memory.ctypes.data
-        for packed, size in zip(self._packed.values(), sizes, strict=True):
+        for packed, size in zip(wanted, sizes, strict=True):
             packed.matrices[:] = start + np.cumsum(packed.sizes) - packed.sizes
             self._fill(packed, team)
             start += size
 
     def _fill(self, packed: Packed, team: Team) -> None:
-        parts, (rows, columns) = packed.weight.parts, packed.weight.shape[-2:]
-        kernels = [compile_kernel(self._isa, repack, shape.layout) for shape in packed.shapes]
+        parts, rows = packed.weight.parts, packed.weight.shape[-2]
+        kernels = [compile_kernel(self.isa, repack, shape.layout) for shape in packed.shapes]
         # Experts that end on a panel's edge lie as one tall matrix does, so a part needs no call for each.
         run = rows if rows % packed.panel_rows else None
         target = int(packed.matrices[0])
         for part, place in zip(parts, packed.shape_of[:: len(packed.matrices) // len(parts)].tolist(), strict=True):
             shape = packed.shapes[place]
-            grouping: np.ndarray | int = 0
-            if isinstance(shape.layout, Strip) and isinstance(format := part.format, GroupedFormat):
-                order = column_order(format, shape.layout)
-                grouping = Grouping.pack(
-                    order=order,
-                    tiles=shape.tiles,
-                    tiles_per_group=-(-min(format.group, columns) // shape.layout.columns),
-                    scales_offset=format.scales_offset,
-                    zeros_offset=format.zeros_offset,
-                )
+            jobs = RepackJobs(part, shape)
             for stored in _pieces(part, run, packed.panel_rows):
                 panels = -(-len(stored) // packed.panel_rows)
-                job = Repack.pack(
-                    stored=stored,
-                    rows=len(stored),
-                    columns=columns,
-                    row_bytes=stored.shape[1],
-                    packed=target,
-                    panel_bytes=shape.size,
-                    grouping=grouping,
-                )
-                team.run_kernel(kernels[place], job, panels)
+                team.run_kernel(kernels[place], jobs.job(stored, target), panels)
                 target += panels * shape.size
+
+
+class RepackJobs:
+    """The records that `repack` takes for one part's rows. They point into this object."""
+
+    def __init__(self, part: Part, shape: PanelShape) -> None:
+        self._columns, self._panel_bytes = part.shape[-1], shape.size
+        self._grouping: np.ndarray | int = 0
+        if isinstance(shape.layout, Strip) and isinstance(format := part.format, GroupedFormat):
+            self._order = column_order(format, shape.layout)
+            self._grouping = Grouping.pack(
+                order=self._order,
+                tiles=shape.tiles,
+                tiles_per_group=-(-min(format.group, self._columns) // shape.layout.columns),
+                scales_offset=format.scales_offset,
+                zeros_offset=format.zeros_offset,
+            )
+
+    def job(self, stored: np.ndarray, target: int) -> np.ndarray:
+        return Repack.pack(
+            stored=stored,
+            rows=len(stored),
+            columns=self._columns,
+            row_bytes=stored.shape[1],
+            packed=target,
+            panel_bytes=self._panel_bytes,
+            grouping=self._grouping,
+        )
 
 
 def _pieces(part: Part, run: int | None, multiple: int) -> Iterator[np.ndarray]:

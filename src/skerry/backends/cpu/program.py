@@ -1,8 +1,10 @@
 """A recorded forward pass: a flat list of kernel calls over buffers that are laid out once."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -86,6 +88,18 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Guard:
+    """A call of one item that may halt the list. Then `detour` runs the next `covers` calls, as often as it likes."""
+
+    call: Call
+    covers: int
+    detour: Callable[[Callable[[], None]], None]
+
+    def buffers(self) -> Iterator[Buffer]:
+        return self.call.buffers()
+
+
+@dataclass(frozen=True)
 class HostCall:
     """Python work, which cuts the list of kernel calls into segments."""
 
@@ -97,12 +111,15 @@ class HostCall:
 
 
 class Program:
-    def __init__(self, calls: Sequence[Call | HostCall]) -> None:
+    def __init__(self, calls: Sequence[Call | Guard | HostCall]) -> None:
         _lay_out(calls)
         self._alive: list[np.ndarray] = []
         self._stages = np.zeros((len(calls), len(Stage.names)), np.int64)
         self._segments: list[range | HostCall] = []
+        self._guards: dict[int, Guard] = {}
         for index, call in enumerate(calls):
+            if isinstance(call, Guard):
+                self._guards[index], call = call, call.call
             if isinstance(call, HostCall):
                 self._segments.append(call)
                 continue
@@ -124,18 +141,31 @@ class Program:
             if isinstance(segment, HostCall):
                 segment.run()
             else:
-                for first in segment[::most]:
-                    team.run(self._address + first * self._stages.strides[0], min(most, segment.stop - first))
+                self._run_stages(team, segment.start, segment.stop, most)
+
+    def _run_stages(self, team: Team, first: int, stop: int, most: int) -> None:
+        while first < stop:
+            count = min(most, stop - first)
+            halted_after = team.run(self._address + first * self._stages.strides[0], count)
+            first += halted_after or count
+            if halted_after:
+                guard = self._guards[first - 1]
+                guard.detour(partial(self._run_stages, team, first, first + guard.covers, most))
+                first += guard.covers
 
 
-def _lay_out(calls: Sequence[Call | HostCall]) -> None:
-    last_use = {buffer: call for call in calls for buffer in call.buffers()}
+def _lay_out(calls: Sequence[Call | Guard | HostCall]) -> None:
+    uses = [list(call.buffers()) for call in calls]
+    for index, call in enumerate(calls):
+        if isinstance(call, Guard):  # calls that may run again need all their buffers to the end
+            uses[index + call.covers] = list(itertools.chain(*uses[index + 1 : index + call.covers + 1]))
+    last_use = {buffer: index for index, used in enumerate(uses) for buffer in used}
     free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
-    for call in calls:
-        buffers = dict.fromkeys(call.buffers())
+    for index, used in enumerate(uses):
+        buffers = dict.fromkeys(used)
         for buffer in buffers:
             if not hasattr(buffer, "memory"):
                 buffer.memory = free[buffer.size].pop() if free[buffer.size] else reserve(buffer.size)
         for buffer in buffers:
-            if last_use[buffer] is call and not buffer.kept:
+            if last_use[buffer] == index and not buffer.kept:
                 free[buffer.size].append(buffer.memory)

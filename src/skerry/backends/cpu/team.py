@@ -32,12 +32,12 @@ class Team:
         self._followers = [_Follower(compile_kernel(isa, follow), self._board, index) for index in range(1, threads)]
         self.close = weakref.finalize(self, _dismiss, self._followers, self._board)
 
-    def run(self, stages: int, count: int) -> None:
-        """Run `count` Stage records from the address `stages`, in one native call."""
+    def run(self, stages: int, count: int) -> int:
+        """Run `count` Stage records from the address `stages`, in one native call. If one halts, how many ran."""
         for follower in self._followers:
             if not follower.awake.is_set():
                 follower.awake.set()
-        self._lead(self._board_address, stages, count)
+        return self._lead(self._board_address, stages, count)
 
     def run_kernel(self, kernel: Native, arguments: np.ndarray, items: int) -> None:
         one = np.ones(1, np.int64)

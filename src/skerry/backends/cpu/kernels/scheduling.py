@@ -55,6 +55,7 @@ class Board(Record):
 
 
 def lead(k: Kernel) -> None:
+    """A stage of one item can halt the list by giving other than 0. Then this gives how many stages have run."""
     board, stages, count = Board(k.pointer()), Stage(k.pointer()), k.integer()
     board.slot("leading").release(k.constant(i64, 1))
     with k.loop(count) as index:
@@ -62,7 +63,10 @@ def lead(k: Kernel) -> None:
         items = stage.count[0] * stage.items_per_count
         alone = (items <= 1) | board.threads.equals(1)
         with k.when(alone), k.loop(items) as item:
-            k.call(stage.kernel, stage.arguments, item, board.workspaces)
+            halts = k.call(stage.kernel, stage.arguments, item, board.workspaces).differs(0)
+            with k.when(halts & items.equals(1)):
+                board.slot("leading").release(k.constant(i64, 0))
+                k.give(index + 1)
         with k.when(~alone):
             ticket, target = ((board.ticket >> ITEM_BITS) + 1) << ITEM_BITS | items, board.target + items
             board.write(kernel=stage.kernel, arguments=stage.arguments)

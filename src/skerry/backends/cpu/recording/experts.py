@@ -6,7 +6,7 @@ import numpy as np
 
 from skerry.backends.cpu.descriptor import RowSet, counter
 from skerry.backends.cpu.kernels.routing import Route, Sort, most_groups, route, sort_by_expert
-from skerry.backends.cpu.program import Arguments, Call
+from skerry.backends.cpu.program import Arguments, Buffer, Call
 from skerry.backends.cpu.recording.handles import RowPass, Tensor
 from skerry.backends.cpu.recording.products import ProductRecorder
 from skerry.backends.cpu.vector import compile_kernel
@@ -43,7 +43,18 @@ class ExpertRecorder(ProductRecorder):
         )
         self._calls.append(Call(compile_kernel(self._isa, sort_by_expert, total, active), arguments, counter(1)))
         self.sorted_choices.append((total, slots))
+        guess = self._guess_next(x, experts)
+        first = len(self._calls)
         y = self._feedforward(x, slots, slot_tokens, experts)
+        if self._pool:
+            self._calls.insert(first, self._pool.guard(experts, x.rows, slots, guess, len(self._calls) - first))
         return Tensor(
             x.rows, y.width, deferred=RowPass(x.rows, y.width, self._plain(y), places, self._plain(routes.weights))
         )
+
+    def _guess_next(self, x: Tensor, experts: Feedforward) -> Buffer | None:
+        """A block changes the residual stream only a little, so the next router can be asked with this one's input."""
+        following = self._pool.following(experts) if self._pool else None
+        if following is None:
+            return None
+        return self._plain(self.route(self.linear(x, following.router)[0], following.routing).experts)

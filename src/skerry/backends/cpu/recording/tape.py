@@ -9,16 +9,24 @@ from skerry.backends.cpu.kernels.activations import Encoding, Floats
 from skerry.backends.cpu.kernels.tiles import GROUP, round_up
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
-from skerry.backends.cpu.program import Buffer, Call, HostCall, Program
+from skerry.backends.cpu.pool import ExpertPool
+from skerry.backends.cpu.program import Buffer, Call, Guard, HostCall, Program
 from skerry.backends.cpu.recording.handles import RowPass, Tensor
 from skerry.backends.cpu.vector import InstructionSet
 from skerry.backends.ngram_lookup import NgramLookup
 
 
 class Tape:
-    def __init__(self, isa: InstructionSet, step: Descriptor, weights: PackedWeights, cache: PagedCache) -> None:
-        self._isa, self._step, self._weights, self._cache = isa, step, weights, cache
-        self._calls: list[Call | HostCall | RowPass] = []
+    def __init__(
+        self,
+        isa: InstructionSet,
+        step: Descriptor,
+        weights: PackedWeights,
+        cache: PagedCache,
+        pool: ExpertPool | None = None,
+    ) -> None:
+        self._isa, self._step, self._weights, self._cache, self._pool = isa, step, weights, cache, pool
+        self._calls: list[Call | Guard | HostCall | RowPass] = []
         self.sorted_choices: list[tuple[int, RowSet]] = []  # of each layer with experts, after their number
         self.states: list[np.ndarray] = []  # uint8 [slots, bytes] for each recurrent operation
         self.lookups: list[tuple[NgramLookup, Buffer]] = []  # each fills its buffer before a step's native call
