@@ -2,12 +2,15 @@
 
 from contextlib import closing
 
+import gguf
 import numpy as np
 import pytest
 
 import skerry
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.cpu.pool import least_pool_bytes
+from skerry.checkpoints import open_checkpoint
+from skerry.checkpoints.gguf_writer import typed_metadata
 from skerry.executor import Chunk
 from skerry.layers.decoder import find
 from skerry.layers.feedforward import RoutedExperts
@@ -58,13 +61,28 @@ def test_quantized_checkpoints(fixture):
     assert_same_bits(load(FIXTURES / fixture).decoder)
 
 
+def split(path, folder):
+    folder.mkdir()
+    whole, writer = open_checkpoint(path), gguf.GGUFWriter(folder / "model.gguf", "", split_max_tensors=5)
+    for key, entry in typed_metadata(whole).items():
+        value = entry.value.tolist() if isinstance(entry.value, np.ndarray) else entry.value
+        writer.add_key_value(key, value, entry.type, entry.sub_type)
+    for name, tensor in whole.tensors.items():
+        writer.add_tensor(name, tensor.read(), raw_dtype=gguf.GGMLQuantizationType[tensor.format.name])
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    return folder
+
+
 @pytest.mark.parametrize("free", [0, 1 << 40])
 def test_a_split_gguf_in_small_pieces_with_and_without_the_page_cache(tmp_path, monkeypatch, free):
     monkeypatch.setattr("skerry.backends.cpu.pool.pool.free_memory", lambda: free)
     monkeypatch.setattr("skerry.backends.cpu.pool.experts._PIECE_BYTES", 5000)
     save_tiny(tmp_path, "granitemoe", hidden_size=256, max_position_embeddings=1024)
-    made = skerry.quantize(tmp_path, tmp_path / "model.gguf", scheme="Q4_K_M", split_size="300KB", progress=False)
-    decoder = load(made.path).decoder
+    made = skerry.quantize(tmp_path, tmp_path / "model.gguf", scheme="Q4_K_M", progress=False)
+    decoder = load(split(made.path, tmp_path / "split")).decoder
     assert len({part.path for weight in decoder.weights for part in weight.parts if weight.role == "expert"}) > 1
     assert_same_bits(decoder)
 
