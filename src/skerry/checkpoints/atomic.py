@@ -1,10 +1,10 @@
-"""Writing a file so that its name only ever holds the whole of it."""
+"""Writing a file or a folder so that its name only ever holds the whole of it."""
 
 import glob
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -42,31 +42,96 @@ def _sole_writer(path: Path, lock_path: Path) -> Iterator[None]:
             lock_path.unlink()
 
 
+def check_space(path: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise DestinationError(
+            f"Not enough disk space for {path}: it needs {size / 2**20:,.1f} MiB and {free / 2**20:,.1f} MiB "
+            "is free. Make room, or choose another folder."
+        )
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 @contextmanager
-def atomic_file(path: Path, size: int, force: bool) -> Iterator[Path]:
-    """A temporary path beside `path`, for about `size` bytes. It is renamed on success and removed otherwise."""
+def _staging(path: Path, size: int) -> Iterator[Callable[[], Path]]:
+    """Gives out temporary names beside `path`, and removes whatever is left under them."""
     # Short enough for any file system, yet the same on every run, so that what a killed run left is found.
     stem = f"{path.name[:48]}.{zlib.crc32(os.fsencode(path.name)):08x}"
-    partial = path.parent / f"{stem}.{os.urandom(4).hex()}.partial"
+
+    def clear() -> None:
+        for leftover in list(path.parent.glob(f"{glob.escape(stem)}.*.partial")):
+            _remove(leftover)
+
+    with _sole_writer(path, path.parent / f"{stem}.lock"):
+        clear()
+        check_space(path, size)
+        try:
+            yield lambda: path.parent / f"{stem}.{os.urandom(8).hex()}.partial"
+        finally:
+            clear()
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
     try:
-        check_destination(path, force)
-        with _sole_writer(path, path.parent / f"{stem}.lock"):
-            for leftover in path.parent.glob(f"{glob.escape(stem)}.*.partial"):
-                leftover.unlink()
-            if size > (free := shutil.disk_usage(path.parent).free):
-                raise DestinationError(
-                    f"Not enough disk space for {path}: it needs {size / 2**20:,.1f} MiB and {free / 2**20:,.1f} MiB "
-                    "is free. Make room, or choose another folder."
-                )
-            try:
-                yield partial
-                with partial.open("r+b") as file:
-                    os.fsync(file.fileno())
-                check_destination(path, force)  # the name may have been taken in the meantime
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise DestinationError(
             f"Cannot write {path}: {error.strerror or error}. Choose a writable folder with enough room."
         ) from error
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def atomic_file(path: Path, size: int, force: bool) -> Iterator[Path]:
+    """A temporary path beside `path`, for about `size` bytes. It is renamed on success and removed otherwise."""
+    with atomic_files([path], size, force) as (partial,):
+        yield partial
+
+
+@contextmanager
+def atomic_files(paths: Sequence[Path], size: int, force: bool) -> Iterator[list[Path]]:
+    """The same for files in one folder that are of no use without the first, which goes first and appears last."""
+    with writing_to(paths[0]):
+        for path in paths:
+            check_destination(path, force)
+        with _staging(paths[0], size) as temporary:
+            partials = [temporary() for _ in paths]
+            yield partials
+            for path, partial in zip(paths, partials, strict=True):
+                _flush(partial)
+                check_destination(path, force)  # the name may have been taken in the meantime
+            if len(paths) > 1:
+                paths[0].unlink(missing_ok=True)  # or a kill could leave old and new files that pass for one model
+            for path, partial in reversed(list(zip(paths, partials, strict=True))):
+                partial.replace(path)
+
+
+@contextmanager
+def atomic_folder(path: Path, size: int, check: Callable[[], None]) -> Iterator[Path]:
+    """The same for a folder. Whatever is at `path` is deleted, unless `check` raises."""
+    with writing_to(path):
+        check()
+        with _staging(path, size) as temporary:
+            partial = temporary()
+            partial.mkdir()
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                _flush(file)
+            check()
+            earlier = path.rename(temporary()) if path.exists() else None
+            try:
+                partial.rename(path)
+            except BaseException:
+                if earlier:
+                    earlier.rename(path)
+                raise

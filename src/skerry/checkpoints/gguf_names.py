@@ -20,6 +20,20 @@ def shard_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
+def split_names(name: str, count: int) -> list[str]:
+    """What llama.cpp calls the files of the model `name` when it is split in `count`."""
+    return [name] if count == 1 else shard_names(f"{_stem(name)}-00001-of-{count:05}.gguf")
+
+
+def is_shard_of(shard: str, name: str) -> bool:
+    match = _SHARD.fullmatch(shard)
+    return bool(match and match[1] == _stem(name))
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\.gguf$", "", name, flags=re.IGNORECASE)
+
+
 def gguf_models(files: Iterable[str]) -> list[str]:
     """The first shard of each model among these files. Vision projectors and importance matrices are left out."""
     names = [name for name in files if name.lower().endswith(".gguf")]

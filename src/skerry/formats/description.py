@@ -204,6 +204,7 @@ class GroupedScheme:
     group: int | None  # None for one scale in each row
     zero_points: bool = False
     activations: Literal["dynamic", "static"] | None = None  # how W8A8 finds the scale of its input
+    scale: FloatFormat | None = None  # the type of its scales, where a kind of file needs a certain one
 
 
 Format: TypeAlias = BlockFormat | FloatFormat | GridFormat | GroupedFormat

@@ -1,13 +1,11 @@
 """Builds delta attention, and says which layers of a hybrid model have it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from skerry.cache.state import RecurrentState
-from skerry.formats import F32, dequantize
 from skerry.layers.delta import DeltaAttention
 from skerry.models import hyperparameters as hp
 from skerry.models.builder import Builder
@@ -15,7 +13,6 @@ from skerry.models.names import Name
 from skerry.models.settings import FLAG, SIZE, Setting, count, one_or_list_of
 from skerry.ops import Convolution, DeltaRule, Linear
 from skerry.weights import Part, Weight, computed, picked_rows
-from skerry.weights.parts import Derived
 
 TAPS = Setting("linear_conv_kernel_dim", "ssm.conv_kernel", SIZE)
 KEY_HEADS = Setting("linear_num_key_heads", "ssm.group_count", count(65536))
@@ -95,7 +92,7 @@ def delta_attention(
         gate_function,
     )
     if not fused and not settings.is_gguf and heads > rule.key_heads:
-        builder.gguf_forms |= _tiled_forms(attention)
+        _tile_in_gguf(builder, attention)
     return attention
 
 
@@ -127,7 +124,7 @@ def _unfused(builder: Builder, layer: int, rule: DeltaRule) -> tuple[Linear, Lin
     return linear(INPUTS, slice(3)), linear(GATE, slice(3, 4))
 
 
-def _tiled_forms(attention: DeltaAttention) -> dict[Weight, Callable[[Weight], Weight]]:
+def _tile_in_gguf(builder: Builder, attention: DeltaAttention) -> None:
     """The output's columns cannot move while they are packed, so value heads change order only as a GGUF is written."""
     rule = attention.rule
 
@@ -141,16 +138,7 @@ def _tiled_forms(attention: DeltaAttention) -> dict[Weight, Callable[[Weight], W
     def value_rows(weight: Weight) -> Weight:
         return rows(weight, sum(rule.widths[:2]))
 
-    def columns(weight: Weight) -> Weight:
-        (part,), picks = weight.parts, order(weight.shape[-1])
-
-        def read(first: int, stop: int) -> np.ndarray:
-            return dequantize(part.format, part.rows(first, stop))[:, picks]
-
-        return replace(weight, parts=(Derived(part.name, part.path, F32, part.shape, read),))
-
-    return {
-        **dict.fromkeys((attention.inputs[0].weight, attention.convolutions[0].weight), value_rows),
-        **dict.fromkeys((linear.weight for linear in (attention.gate, *attention.controls)), rows),
-        **dict.fromkeys((rule.rate, rule.decay_bias, attention.output.weight), columns),
-    }
+    builder.gguf_forms |= dict.fromkeys((attention.inputs[0].weight, attention.convolutions[0].weight), value_rows)
+    builder.gguf_forms |= dict.fromkeys((linear.weight for linear in (attention.gate, *attention.controls)), rows)
+    for weight in (rule.rate, rule.decay_bias, attention.output.weight):
+        builder.gguf_columns[weight] = order(weight.shape[-1])

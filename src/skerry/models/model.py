@@ -1,6 +1,7 @@
 """From a checkpoint to a model, and from a model back to what its GGUF file needs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from skerry.models.rope import DIVISORS_TENSOR, gguf_rope_type
 from skerry.models.settings import TABLE, TEXT, Setting, Settings
 from skerry.models.tensors import Tensors
 from skerry.rules import Rule
-from skerry.weights import Weight
+from skerry.weights import Weight, picked_columns
 
 if TYPE_CHECKING:
     import gguf
@@ -71,15 +72,36 @@ class Model:
                 metadata[f"{self._gguf_name}.{key}"] = GGUFValue(list(value), GGUFValueType.ARRAY, item)
         return metadata
 
-    def gguf_weight(self, weight: Weight) -> Weight:
-        """The weight as a GGUF file holds it, where llama.cpp's converter rearranges it."""
+    def gguf_weight(self, weight: Weight, rounded: Weight | None = None) -> Weight:
+        """The weight, or its `rounded` copy, as a GGUF file holds it, where llama.cpp's converter rearranges it."""
+        if (columns := self.gguf_columns(weight)) is not None:
+            return _with_columns(rounded or weight, columns)
         rearrange = self._builder.gguf_forms.get(weight)
-        return rearrange(weight) if rearrange else weight
+        return rearrange(rounded or weight) if rearrange else rounded or weight
+
+    def gguf_columns(self, weight: Weight) -> np.ndarray | None:
+        """For each of the weight's columns in a GGUF file, which it is here. None if they do not move.
+
+        Blocks run along rows, so such a weight must be rounded as `values[:, columns]`.
+        """
+        return self._builder.gguf_columns.get(weight)
+
+    def from_gguf_columns(self, weight: Weight, rounded: Weight) -> Weight:
+        """What runs in place of `weight`, given a copy that was rounded with its columns in the file's order.
+
+        If they moved it is F32, and `gguf_weight` gives the rounded bytes back. Otherwise it is `rounded`.
+        """
+        columns = self.gguf_columns(weight)
+        return rounded if columns is None else _with_columns(rounded, np.argsort(columns))
 
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         """The float32 tensors that a GGUF file holds besides the decoder's weights."""
         divisors = self._builder.rope.gguf_divisors if self._builder.rope else None
         return {} if divisors is None else {DIVISORS_TENSOR: divisors}
+
+
+def _with_columns(weight: Weight, picks: np.ndarray) -> Weight:
+    return replace(weight, parts=tuple(picked_columns(part, picks) for part in weight.parts))
 
 
 def build_model(checkpoint: Checkpoint) -> Model:

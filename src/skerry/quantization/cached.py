@@ -14,6 +14,7 @@ from skerry.errors import SkerryError
 from skerry.formats import F32, FloatFormat, Format
 from skerry.models import Model
 from skerry.planning import gguf_formats, plan_formats
+from skerry.quantization.exports import Request
 from skerry.quantization.quantize import write_model
 from skerry.quantization.source import source_files, source_name, source_origin
 from skerry.rules import scheme_named
@@ -88,5 +89,5 @@ def _fill(entry: Path, model: Model, scheme: str, threads: int | None, progress:
         for path in entry.parent.iterdir():  # superseded, damaged, or left by a run that was killed
             if path.name != _LOCK:
                 path.unlink()
-        write_model(model, entry, scheme, False, threads, progress)
+        write_model(model, Request(entry, "gguf", scheme), threads, progress)
         entry.with_name(_SEAL).write_bytes(_seal(entry))

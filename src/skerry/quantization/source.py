@@ -6,7 +6,10 @@ from pathlib import Path
 from skerry.checkpoints.checkpoint import Checkpoint
 
 _COMPANIONS = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
-_HUB_SNAPSHOT = re.compile(r"(?P<repository>.*/models--[^/]*?--(?P<name>[^/]+))/snapshots/[^/]+(?P<inside>.*)")
+_CARD = "readme.md"
+_HUB_SNAPSHOT = re.compile(
+    r"(?P<repository>.*/models--(?P<owner>[^/]*?)--(?P<name>[^/]+))/snapshots/[^/]+(?P<inside>.*)"
+)
 
 
 def source_files(checkpoint: Checkpoint) -> list[Path]:
@@ -15,7 +18,8 @@ def source_files(checkpoint: Checkpoint) -> list[Path]:
     if checkpoint.kind == "gguf":
         return sorted(files | {checkpoint.path})
     beside = (*checkpoint.path.iterdir(), *checkpoint.path.glob("additional_chat_templates/*"))
-    return sorted(files | {path for path in beside if path.suffix in _COMPANIONS and path.is_file()})
+    named = (path for path in beside if path.suffix in _COMPANIONS or path.name.lower() == _CARD)
+    return sorted(files | set(filter(Path.is_file, named)))
 
 
 def source_name(checkpoint: Checkpoint) -> str:
@@ -23,6 +27,12 @@ def source_name(checkpoint: Checkpoint) -> str:
         return _readable(checkpoint.path.stem)
     snapshot = _HUB_SNAPSHOT.fullmatch(_location(checkpoint).as_posix())
     return _readable(snapshot["name"] if snapshot else _location(checkpoint).name)
+
+
+def source_repository(checkpoint: Checkpoint) -> str | None:
+    """Its id on the hub, if it was downloaded from there."""
+    snapshot = _HUB_SNAPSHOT.fullmatch(_location(checkpoint).as_posix())
+    return _readable(f"{snapshot['owner']}/{snapshot['name']}") if snapshot else None
 
 
 def source_origin(checkpoint: Checkpoint) -> str:

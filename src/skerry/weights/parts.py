@@ -11,6 +11,8 @@ import numpy as np
 from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.formats import F16, F32, FloatFormat, Format, dequantize
 
+_LONGEST_GAP = 8  # rows that are read and dropped to save a call; a part may have to encode each row that it gives
+
 
 class Part(Protocol):
     """Nothing is read until `rows` is called, and nothing is kept."""
@@ -61,8 +63,10 @@ def picked_rows(source: Part, picks: np.ndarray) -> Part:
 
     def read(first: int, stop: int) -> np.ndarray:
         wanted = picks.ravel()[first:stop]
-        lowest = int(wanted.min())
-        picked: np.ndarray = source.rows(lowest, int(wanted.max()) + 1)[wanted - lowest]
+        ordered = np.sort(wanted)
+        runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > _LONGEST_GAP) + 1)
+        found = np.concatenate([source.rows(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs])
+        picked: np.ndarray = found[np.searchsorted(ordered, wanted)]
         return picked
 
     return Derived(source.name, source.path, source.format, (*picks.shape, source.shape[-1]), read)
@@ -71,6 +75,37 @@ def picked_rows(source: Part, picks: np.ndarray) -> Part:
 def picked(source: Part, picks: np.ndarray) -> Part:
     """The outputs that `picks` numbers: rows of a matrix, or values of its bias."""
     return picked_rows(source, picks) if len(source.shape) > 1 else computed(source, picks.shape, lambda x: x[picks])
+
+
+@dataclass(frozen=True, eq=False)
+class PickedColumns:
+    """The columns of `source` that `picks` numbers. Columns cannot move while they are packed, so they are F32."""
+
+    source: Part
+    picks: np.ndarray = field(repr=False)
+    format: Format = F32
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.source.shape[:-1], len(self.picks))
+
+    def rows(self, first: int, stop: int) -> np.ndarray:
+        return dequantize(self.source.format, self.source.rows(first, stop)).take(self.picks, -1).view(np.uint8)
+
+
+def picked_columns(source: Part, picks: np.ndarray) -> Part:
+    """Where that undoes an earlier pick, the result is the part that was picked from, in its own format."""
+    if isinstance(source, PickedColumns) and np.array_equal(source.picks[picks], np.arange(source.source.shape[-1])):
+        return source.source
+    return PickedColumns(source, picks)
 
 
 def transposed(source: Part) -> Part:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
+
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
 from skerry.models.names import Name
@@ -19,6 +21,7 @@ class BaseBuilder:
         self.settings = settings
         self.tensors = tensors
         self.gguf_forms: dict[Weight, Callable[[Weight], Weight]] = {}  # how to rearrange weights when writing GGUF
+        self.gguf_columns: dict[Weight, np.ndarray] = {}  # likewise, for those whose columns move
         self.unlike_llama_cpp: set[str] = set()
 
     @cached_property
