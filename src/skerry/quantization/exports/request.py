@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from skerry.engine.arguments import byte_size, check_choice
 from skerry.errors import SkerryError
 from skerry.rules import scheme_named
 
@@ -29,6 +28,8 @@ def checked_request(
     force: bool = False,
 ) -> Request:
     """The format follows from the scheme where none is given, and the scheme from the format."""
+    from skerry.engine.arguments import byte_size, check_choice  # the engine brings LLVM; a cache hit does without
+
     path = Path(out).expanduser()
     check_choice("format", format or "gguf", "gguf")
     if group_size is not None:
