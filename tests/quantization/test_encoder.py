@@ -11,11 +11,15 @@ from skerry.quantization.encoder.kernel import encode
 
 BLOCK_FORMATS = [format for format in FORMATS.values() if isinstance(format, BlockFormat)]
 each_block_format = pytest.mark.parametrize("format", BLOCK_FORMATS, ids=lambda format: format.name)
+each_integer_format = pytest.mark.parametrize(
+    "format", [format for format in FORMATS.values() if format.block > 1], ids=lambda format: format.name
+)
 
 # Root mean square error on `weights`, as a share of theirs: what llama-quantize reaches, rounded up.
 CEILINGS = {
     "Q8_0": 0.0062, "Q4_0": 0.099, "Q4_1": 0.086, "Q5_0": 0.049, "Q5_1": 0.042, "Q2_K": 0.32, "Q3_K": 0.167,
     "Q4_K": 0.079, "Q5_K": 0.040, "Q6_K": 0.020, "IQ4_NL": 0.084, "IQ4_XS": 0.085,
+    "IQ2_XXS": 0.38, "IQ2_XS": 0.33, "IQ2_S": 0.29, "IQ3_XXS": 0.23, "IQ3_S": 0.18,
 }  # fmt: skip
 IMPORTANCE = np.random.default_rng(1).lognormal(0, 1.5, 768).astype(np.float32)
 
@@ -36,7 +40,7 @@ def error(format, stored, x, importance=1):
     return np.linalg.norm((decoded(format, stored) - x) * importance**0.5) / np.linalg.norm(x * importance**0.5)
 
 
-@each_block_format
+@each_integer_format
 def test_the_error_is_within_the_formats_reach(format):
     assert error(format, encoded(format, weights()), weights()) < CEILINGS[format.name]
 
@@ -74,14 +78,14 @@ def test_the_error_is_no_more_than_ggmls(format, scale, llama_cpp):
     assert error(format, encoded(format, x), x) <= error(format, by_ggml(llama_cpp, format, x), x)
 
 
-@each_block_format
+@each_integer_format
 def test_the_weighted_error_is_no_more_than_ggmls(format, llama_cpp):
     x = weights(67)
     ours, theirs = encoded(format, x, importance=IMPORTANCE), by_ggml(llama_cpp, format, x, IMPORTANCE)
     assert error(format, ours, x, IMPORTANCE) <= error(format, theirs, x, IMPORTANCE)
 
 
-@each_block_format
+@each_integer_format
 def test_an_importance_lowers_the_error_that_it_weighs(format):
     x = weights(23)
     plain, weighted = (
@@ -90,7 +94,7 @@ def test_an_importance_lowers_the_error_that_it_weighs(format):
     assert weighted < 0.95 * plain
 
 
-@each_block_format
+@each_integer_format
 def test_columns_of_no_importance_are_still_rounded_with_sense(format):
     x, partly = weights(23), (np.arange(768) < 288).astype(np.float32) * 1e30
     assert error(format, encoded(format, x, importance=partly), x) < 1.05 * CEILINGS[format.name]
@@ -103,7 +107,7 @@ def test_an_importance_that_cannot_be_is_refused(importance):
         encoded(FORMATS["Q4_0"], weights(1), importance=importance)
 
 
-@each_block_format
+@each_integer_format
 def test_a_row_does_not_depend_on_its_neighbours(format):
     x = weights(23)
     np.testing.assert_array_equal(np.concatenate([encoded(format, row[None]) for row in x]), encoded(format, x))
@@ -121,7 +125,7 @@ def test_unusual_blocks_keep_their_values(format):
         assert error(format, encoded(format, x[None]), x) < 1.25 * CEILINGS[format.name]
 
 
-@each_block_format
+@each_integer_format
 def test_huge_values_are_stored_or_refused(format):
     refused = 0
     for peak in 2.0 ** np.arange(14, 128):

@@ -3,7 +3,7 @@
 from types import MappingProxyType
 
 from skerry.formats.description import BlockFormat, Field, FloatFormat, Format, Plane
-from skerry.formats.grids import GRID_FORMATS
+from skerry.formats.grids import IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS
 
 
 def _striped(width: int, count: int, start: int, stripe: int) -> Plane:
@@ -88,7 +88,10 @@ IQ4_XS = BlockFormat(
     codebook=_NONLINEAR_LEVELS,
 )
 
-_ALL: tuple[Format, ...] = (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
+_ALL: tuple[Format, ...] = (
+    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
+    IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
+)  # fmt: skip
 FORMATS = MappingProxyType({format.name: format for format in _ALL})  # those that can also be written
-_READ_ONLY: tuple[Format, ...] = (MXFP4, *GRID_FORMATS)
+_READ_ONLY: tuple[Format, ...] = (MXFP4, IQ1_S, IQ1_M)
 GGUF_FORMATS = MappingProxyType({format.name: format for format in (*_ALL, *_READ_ONLY)})  # all that run

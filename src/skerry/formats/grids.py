@@ -105,8 +105,6 @@ IQ3_S = GridFormat(
     signs=_field(_run(1, 256, 74)),
 )
 
-GRID_FORMATS = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
-
 
 @functools.cache
 def grid_codes(name: str) -> np.ndarray:

@@ -25,7 +25,7 @@ class Encoder:
         self._floats = source if isinstance(source, FloatFormat) else F32
         self._copies = source is target and not isinstance(source, FloatFormat)
         if not self._copies:
-            if not isinstance(target, BlockFormat | FloatFormat) or target.name not in FORMATS:
+            if not isinstance(target, BlockFormat | FloatFormat | GridFormat) or target.name not in FORMATS:
                 raise SkerryError(f"{target.name} can be read but not written. Use one of {', '.join(FORMATS)}.")
             self._largest = _largest(target)
             self._kernel = compile_kernel(isa or best_instruction_set(), encode, self._floats, target)
@@ -76,11 +76,13 @@ def _is_finite(format: Format, rows: np.ndarray) -> bool:
     return all(np.isfinite(blocks[:, offset : offset + 2].view(np.float16)).all() for offset in offsets)
 
 
-def _largest(format: BlockFormat | FloatFormat) -> float:
+def _largest(format: BlockFormat | FloatFormat | GridFormat) -> float:
     """The magnitude up to which a format can hold any block."""
     if isinstance(format, FloatFormat):
         return format.largest
-    if format.dmin_offset is None:
+    if isinstance(format, GridFormat):  # whose entries cannot all be at the top level
+        steps = format.unit * ((2 << format.scales.bits) - 1) * format.levels[0][1]
+    elif format.dmin_offset is None:
         steps = -format.levels[0] * (format.scales.zero if format.scales else 1)
     else:
         steps = (1 << format.mins.bits) - 1 if format.mins else 1

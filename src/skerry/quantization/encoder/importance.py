@@ -3,7 +3,7 @@
 import numpy as np
 
 from skerry.backends.cpu.vector import Pointer, fma
-from skerry.formats import BlockFormat
+from skerry.formats import BlockFormat, GridFormat
 from skerry.quantization.encoder.grid import divide
 
 _BASE = 10.0  # a value adds (itself / its sub-block's root mean square)⁴, so only outliers stand out
@@ -18,7 +18,7 @@ def usable_importance(importance: np.ndarray) -> np.ndarray | None:
     return np.maximum(importance / mean, _FLOOR).astype(np.float32) if mean else None
 
 
-def favour_outliers(format: BlockFormat, tile: Pointer, importance: Pointer) -> None:
+def favour_outliers(format: BlockFormat | GridFormat, tile: Pointer, importance: Pointer) -> None:
     """Where nothing is known of the inputs, large values count for more: a model is more easily hurt through them."""
     with tile.k.loop(0, format.block, format.sub_block) as first:
         values = [tile[first + i] for i in range(format.sub_block)]

@@ -1,15 +1,16 @@
 """The encoding kernel for any format. Each lane works on a block of its own, so no search sums across lanes."""
 
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, i32, maximum, minimum, where
-from skerry.formats import BlockFormat, FloatFormat
+from skerry.formats import BlockFormat, FloatFormat, GridFormat
 from skerry.quantization.encoder.importance import favour_outliers
+from skerry.quantization.encoder.run_search import search_runs
 from skerry.quantization.encoder.search import search
 from skerry.quantization.encoder.storage import load_floats, store_blocks, store_floats, transpose
 
 _NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subnormal, and slow
 
 
-def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat) -> None:
+def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat | GridFormat) -> None:
     """(floats, stored bytes, count of the target's blocks, each column's importance, blocks in a row or 0 for none).
 
     Gives the largest magnitude's bits, so NaN shows.
@@ -40,7 +41,12 @@ def _convert(
 
 
 def _quantize(
-    source: FloatFormat, target: BlockFormat, floats: Pointer, stored: Pointer, count: Value, peak: Variable
+    source: FloatFormat,
+    target: BlockFormat | GridFormat,
+    floats: Pointer,
+    stored: Pointer,
+    count: Value,
+    peak: Variable,
 ) -> None:
     k, lanes = count.k, count.k.isa.lanes
     by_column, row_blocks = k.pointer(f32), k.integer()
@@ -60,5 +66,9 @@ def _quantize(
             with k.loop(0, target.block, lanes) as column:
                 for i, weight in enumerate(transpose([(start + column).load(lanes) for start in starts])):
                     importance[column + i] = weight
-        found = search(target, tile, importance)
+        found = (
+            search_runs(target, tile, importance)
+            if isinstance(target, GridFormat)
+            else search(target, tile, importance)
+        )
         store_blocks(target, found, [stored + block * target.block_bytes for block in blocks])

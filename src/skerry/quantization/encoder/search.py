@@ -51,7 +51,7 @@ def _with_sub_blocks(
 
     scale_range = (-scale_field.zero, (1 << scale_field.bits) - 1 - scale_field.zero)
     min_range = (0, (1 << format.mins.bits) - 1 if format.mins else 1)
-    d, dmin = _half_covering(widest.value / max(scale_range, key=abs)), _half_covering(deepest.value / min_range[1])
+    d, dmin = half_covering(widest.value / max(scale_range, key=abs)), half_covering(deepest.value / min_range[1])
     step_unit, low_unit = from_half(d), from_half(dmin) * format.min_sign
 
     scales, mins = k.scratch(codes.element, count), k.scratch(codes.element, count)
@@ -68,6 +68,6 @@ def _with_sub_blocks(
     return LaneBlocks(codes, d, dmin, scales, mins)
 
 
-def _half_covering(x: Value) -> Value:
+def half_covering(x: Value) -> Value:
     """As float16, rounded outward where that is subnormal and coarse, so that the largest multiple still reaches."""
     return to_half(x + where(x < 0, -(2.0**-25), x.k.constant(f32, 2.0**-25)))

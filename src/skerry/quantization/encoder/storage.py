@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skerry.backends.cpu.vector import Pointer, Value, f32, from_bfloat, from_half, to_half, u8, u16, u32
-from skerry.formats import BF16, F16, BlockFormat, FloatFormat
+from skerry.formats import BF16, F16, BlockFormat, Field, FloatFormat, GridFormat
 
 
 @dataclass(frozen=True)
 class LaneBlocks:
     """Blocks in the canonical form, one in each lane. Fields are arrays of their unsigned elements as uint32."""
 
-    codes: Pointer
+    codes: Pointer  # or a grid's indices
     d: Value  # float16, held as uint16
     dmin: Value | None = None
     scales: Pointer | None = None
     mins: Pointer | None = None
+    signs: Pointer | None = None
 
 
 def load_floats(format: FloatFormat, start: Pointer, lanes: int) -> Value:
@@ -46,7 +47,7 @@ def transpose(rows: Sequence[Value]) -> Sequence[Value]:
     return rows
 
 
-def store_blocks(format: BlockFormat, blocks: LaneBlocks, destinations: Sequence[Pointer]) -> None:
+def store_blocks(format: BlockFormat | GridFormat, blocks: LaneBlocks, destinations: Sequence[Pointer]) -> None:
     """Write each lane's block to its destination."""
     k, lanes = blocks.d.k, blocks.d.lanes
     squares = -(-format.block_bytes // (4 * lanes))
@@ -62,13 +63,20 @@ def store_blocks(format: BlockFormat, blocks: LaneBlocks, destinations: Sequence
             (destination + start).store((row_bytes + start).load(min(4 * lanes, format.block_bytes - start)))
 
 
-def _pack(format: BlockFormat, blocks: LaneBlocks, words: Pointer) -> None:
+def _pack(format: BlockFormat | GridFormat, blocks: LaneBlocks, words: Pointer) -> None:
     """Put every bit where the description says, in little-endian words of 32 bits."""
     parts: dict[int, list[Value]] = {}
-    for offset, half in ((format.d_offset, blocks.d), (format.dmin_offset, blocks.dmin)):
-        if offset is not None and half is not None:
-            parts.setdefault(offset // 4, []).append(half.to(u32) << offset % 4 * 8)
-    for field, elements in ((format.codes, blocks.codes), (format.scales, blocks.scales), (format.mins, blocks.mins)):
+    fields: list[tuple[Field | None, Pointer | None]] = [(format.scales, blocks.scales)]
+    if isinstance(format, GridFormat):
+        d = words.k.scratch(words.element, 1)
+        d.store(blocks.d.to(u32))
+        fields += [(format.d, d), (format.indices, blocks.codes), (format.signs, blocks.signs)]
+    else:
+        fields += [(format.codes, blocks.codes), (format.mins, blocks.mins)]
+        for offset, half in ((format.d_offset, blocks.d), (format.dmin_offset, blocks.dmin)):
+            if offset is not None and half is not None:
+                parts.setdefault(offset // 4, []).append(half.to(u32) << offset % 4 * 8)
+    for field, elements in fields:
         if field is None or elements is None:
             continue
         for index in range(field.count):
