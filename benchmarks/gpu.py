@@ -23,7 +23,7 @@ from skerry.cache.layout import pages_for
 from skerry.checkpoints import open_checkpoint
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits
-from skerry.formats import FORMATS
+from skerry.formats import FORMATS, GridFormat
 from skerry.models import build_model
 from tests.gpu.random_models import GRANITE_1B_A400M, QWEN3_30B_A3B, RandomWeights, random_decoder
 
@@ -51,7 +51,7 @@ def time_products(weights, device):
     x = torch.randn(tokens, columns, device=device)
     print(f"\nA copy reads and writes {bandwidth / 1e9:.0f} GB/s. Products with {rows} x {columns} weights:\n")
     print(f"| format | one token, GB/s | of a copy | {tokens} tokens, TFLOP/s |\n|---|---|---|---|")
-    for name in FORMATS:
+    for name in (name for name, format in FORMATS.items() if not isinstance(format, GridFormat)):
         weight = weights.weight(name, rows, columns)
         # Taking turns among copies keeps the weights out of the GPU's cache.
         copies = itertools.cycle([Projection(pack(weight, device), None, 1.0) for _ in range(2)])

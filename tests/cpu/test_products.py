@@ -21,7 +21,9 @@ def spread(formats, everywhere):
     return pytest.mark.parametrize(("isa", "format"), cases)
 
 
-every_format = spread(GGUF_FORMATS, [*FORMATS, "IQ2_XS"])
+every_format = spread(
+    GGUF_FORMATS, [*(name for name in FORMATS if not isinstance(FORMATS[name], GridFormat)), "IQ2_XS"]
+)
 
 
 def decoded(format, stored):

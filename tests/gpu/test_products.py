@@ -8,17 +8,19 @@ import torch
 
 from skerry.backends.triton.packing import pack
 from skerry.executor import Chunk
-from skerry.formats import FORMATS
+from skerry.formats import FORMATS, GridFormat
 from skerry.layers.decoder import Embedding
 from skerry.ops import Activation, ExpertGroups, Routes, Routing
 from tests.gpu.comparison import DEVICE, FLOAT16, FLOAT32, Backends, activations, assert_close, cases
+
+WITH_KERNELS = [name for name, format in FORMATS.items() if not isinstance(format, GridFormat)]
 
 
 def tolerance(tokens):
     return FLOAT32 if tokens <= 4 else FLOAT16
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", WITH_KERNELS)
 def test_every_format_decodes_to_the_reference_and_stays_small(weights, name):
     table = weights.weight(name, 64, 512)
     chunks = [Chunk([37, 2], 0, [0], 0)]
@@ -31,7 +33,7 @@ def test_every_format_decodes_to_the_reference_and_stays_small(weights, name):
     ("name", "rows", "columns", "tokens"),
     cases(
         [("Q4_K", 40, 512, 2), ("Q6_K", 40, 256, 19), ("Q5_0", 35, 576, 1), ("Q8_0", 131, 96, 70), ("BF16", 9, 50, 5)],
-        [(name, 1000, 2304, tokens) for name in FORMATS for tokens in (1, 150)]
+        [(name, 1000, 2304, tokens) for name in WITH_KERNELS for tokens in (1, 150)]
         + [("Q5_1", 49155, 576, 1), ("Q8_0", 49155, 896, 200), ("IQ4_NL", 896, 1408, 9), ("F16", 77, 1001, 3)],
     ),
 )

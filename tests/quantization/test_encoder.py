@@ -78,7 +78,7 @@ def test_the_error_is_no_more_than_ggmls(format, scale, llama_cpp):
     assert error(format, encoded(format, x), x) <= error(format, by_ggml(llama_cpp, format, x), x)
 
 
-@each_integer_format
+@each_block_format
 def test_the_weighted_error_is_no_more_than_ggmls(format, llama_cpp):
     x = weights(67)
     ours, theirs = encoded(format, x, importance=IMPORTANCE), by_ggml(llama_cpp, format, x, IMPORTANCE)

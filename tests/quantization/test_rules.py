@@ -1,4 +1,5 @@
 import re
+import struct
 import subprocess
 
 import pytest
@@ -46,7 +47,11 @@ def test_small_and_sensitive_weights_stay_float32(mixture):
 
 
 def llama_quantize_types(llama_cpp, path, scheme):
-    command = [llama_cpp / "bin/llama-quantize", "--dry-run", path, scheme]
+    options = ["--dry-run"]
+    if scheme == "IQ3_XXS":  # which cannot be written without an importance matrix, and is planned otherwise with one
+        path.with_suffix(".dat").write_bytes(struct.pack("<ii1siif", 1, 1, b"x", 1, 1, 1.0))
+        options += ["--imatrix", path.with_suffix(".dat")]
+    command = [llama_cpp / "bin/llama-quantize", *options, path, scheme]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     lines = re.findall(r"\] (\S+) +- \[.*?\], type = +(\w+), size = [^(\n]*(?:\((\w+)\))?", log)
     return {name: (new or old).upper() for name, old, new in lines}
@@ -58,6 +63,7 @@ SHAPES = {
     "70B's depth": ("llama", WIDE | {"num_hidden_layers": 80, "intermediate_size": 32, "head_dim": 8}),
     "narrow": ("llama", {"intermediate_size": 80, "tie_word_embeddings": True}),
     "eight experts": ("granitemoe", WIDE | {"num_local_experts": 8}),
+    "deep with shared experts": (VARIANTS["qwen2-moe"][0], VARIANTS["qwen2-moe"][1] | WIDE | {"num_hidden_layers": 16}),
     "experts": ("granitemoe", WIDE | {"num_hidden_layers": 8, "num_local_experts": 3}),
 }
 for variant in ("qwen2", "qwen2-moe", "qwen3", "qwen3-moe", "mixtral", "olmoe", "glm4-moe", "minimax-m2", "gpt-oss"):

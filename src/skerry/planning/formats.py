@@ -9,12 +9,22 @@ from skerry.errors import SkerryError
 from skerry.formats import F16, FORMATS, Format, GroupedFormat, GroupedScheme, format_name, grouped_scheme_named
 from skerry.models import Model
 from skerry.planning.suitability import Suitability
-from skerry.rules import Proportions, Rule, deciding_rule, grouped_rules, holds_values, mix_rules, scheme_named
+from skerry.rules import (
+    Proportions,
+    Rule,
+    deciding_rule,
+    grouped_rules,
+    holds_values,
+    mix_rules,
+    projects_down,
+    scheme_named,
+)
 from skerry.weights import Weight
 
 # What llama-quantize gives a row that blocks of 256 do not divide.
 _NARROWER = MappingProxyType(
-    {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+    {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+    | dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"), "IQ4_NL")
 )
 
 
@@ -63,12 +73,15 @@ def _proportions(model: Model) -> Proportions:
     """As llama-quantize sees the model: by its GGUF header, and by the first layer where that has a list."""
     decoder, header = model.decoder, model.gguf_settings()
     queries, cached = (int(np.ravel(header.get(f"attention.head_count{kind}", 0))[0]) for kind in ("", "_kv"))
+    downs = sorted((weight.layer or 0, weight.gguf_name) for weight in decoder.weights if projects_down(weight))
     return Proportions(
         layers=len(decoder.blocks),
         value_layers=tuple(weight.layer or 0 for weight in decoder.weights if holds_values(weight)),
         query_group=queries // cached if cached else 0,
         experts=header.get("expert_count", 0),
         tied_head=decoder.head.projection.weight is decoder.embed.table,
+        narrow_roles=frozenset(weight.role for weight in decoder.weights if weight.shape[-1] % 256),
+        downs=tuple(name for _, name in downs),
     )
 
 

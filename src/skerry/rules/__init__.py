@@ -1,6 +1,6 @@
 """The rule language: what a rule matches and sets, and llama.cpp's named mixes written in it."""
 
-from skerry.rules.mixes import SCHEMES, Proportions, holds_values, mix_rules, scheme_named
+from skerry.rules.mixes import SCHEMES, Proportions, holds_values, mix_rules, projects_down, scheme_named
 from skerry.rules.reading import RuleFile, read_rule_file, read_rules
 from skerry.rules.rule import Match, Rule, deciding_rule
 from skerry.rules.schemes import any_scheme_named, grouped_rules
@@ -17,6 +17,7 @@ __all__ = [
     "grouped_rules",
     "holds_values",
     "mix_rules",
+    "projects_down",
     "read_rule_file",
     "read_rules",
     "scheme_named",

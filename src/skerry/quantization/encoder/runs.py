@@ -125,8 +125,8 @@ def _code_bits(format: GridFormat) -> int:
 
 
 def _combine(fields: Iterable[Value]) -> Value:
-    return functools.reduce(Value.__or__, fields)
+    return functools.reduce(operator.or_, fields)
 
 
 def _total(terms: Iterable[Value]) -> Value:
-    return functools.reduce(Value.__add__, terms)
+    return functools.reduce(operator.add, terms)
