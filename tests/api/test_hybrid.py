@@ -48,7 +48,8 @@ def test_memory_for_one_state_is_enough_and_less_is_refused(hybrid, monkeypatch)
         )
         with pytest.raises(SkerryError, match=r"state of 2 sequences.* room for 1"):
             benchmark(cramped, [Workload("generate", 4, batch=2)], progress=False)
-    monkeypatch.setattr(devices, "memory_limit", lambda: facts.memory_bytes - 1)
+    experts = sum(group.bytes for group in facts.weights if group.role == "expert")  # these may stay in the file
+    monkeypatch.setattr(devices, "memory_limit", lambda: facts.memory_bytes - experts)
     with pytest.raises(SkerryError, match="for its weights"):
         skerry.load(hybrid.folder)
 

@@ -14,13 +14,13 @@ import torch
 import transformers
 
 import skerry
-from skerry.api.capacity import plan_limits
 from skerry.api.inspection import inspect
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.ngram_lookup import NgramLookup
 from skerry.executor import Chunk
 from skerry.models import check_config
 from skerry.planning import plan_formats
+from skerry.planning.placement import Device, Hardware, plan_limits, plan_placement
 from skerry.quantization import quantize_model
 from skerry.rules import SCHEMES
 from tests.models.editing import ABSENT, edited, exported_tensors, write_plain_gguf
@@ -195,7 +195,8 @@ def test_a_table_of_20_gib_stays_in_its_file(tiny, tmp_path):
     folder = with_sparse_table(tiny("qwen4-exp").folder, tmp_path, (20 << 30) // 64)
     try:
         peak_kib = int(subprocess.check_output([sys.executable, "-c", RUN_RANDOM_TOKENS, folder]))
-        limits, shown = plan_limits(load(folder).decoder, None, 1 << 30), inspect(folder)
+        hardware = Hardware(Device("cpu", "cpu", 1 << 30))
+        limits, shown = plan_limits(plan_placement(load(folder).decoder, hardware)), inspect(folder)
     finally:
         (folder / "model.safetensors").unlink()
     small = inspect(tiny("qwen4-exp").folder)

@@ -1,81 +1,100 @@
-"""Which executor computes a model's steps, and how much memory it has to work in."""
+"""Which devices a model may use, and how much memory each has. A machine without a card never imports torch."""
 
-import re
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Literal
+from pathlib import Path
 
 from skerry.engine.arguments import check_choice, whole_number
 from skerry.errors import SkerryError
-from skerry.executor import CacheMemory, Executor, Limits
-from skerry.layers.decoder import Decoder
 from skerry.machine import default_threads, memory_limit
+from skerry.planning.placement import Device, Hardware
+from skerry.rules import Rule
+from skerry.rules.devices import device_named, mapped_device
 
 _MOST_THREADS = 1024
+_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
 @dataclass(frozen=True)
-class Device:
-    name: str
-    backend: Literal["cpu", "torch", "triton"]
+class Devices:
+    """What the options ask for. Memory is read only by `hardware`, since another model may take some meanwhile."""
+
+    host: Device
     threads: int
-    memory: int | None  # bytes, where the system says
+    accelerators: tuple[Device, ...]
+    automatic: bool  # whether they were found and not asked for
+    memory: int | None = None  # the most that may be taken of RAM
+    gpu_memory: int | None = None  # and of each accelerator
 
-    def start(self, decoder: Decoder, limits: Limits) -> tuple[Executor, CacheMemory]:
-        if self.backend == "cpu":
-            from skerry.backends.cpu.executor import CpuExecutor
+    def hardware(self, rules: Iterable[Rule] = ()) -> Hardware:
+        names = {name for rule in rules for name in (rule.generate_device, rule.prefill_device) if name}
+        named = {name: _present(name, self.host) for name in sorted(names)}
+        measured = {device: self._measured(device) for device in {self.host, *self.accelerators, *named.values()}}
+        accelerators = [measured[device] for device in self.accelerators]
+        if self.automatic:
+            accelerators.sort(key=lambda device: -(device.memory or 0))
+        named = {name: measured[device] for name, device in named.items()}
+        return Hardware(measured[self.host], tuple(accelerators), named)
 
-            native = CpuExecutor(decoder, limits, threads=self.threads)
-            return native, native.memory
-        import torch
+    def _measured(self, device: Device) -> Device:
+        if device.is_host:
+            sizes = memory_limit(), self.memory
+        else:
+            from skerry.backends.torch.devices import free_bytes
 
-        from skerry.backends.torch.cache_memory import TorchMemory
-        from skerry.backends.torch.executor import TorchExecutor
-
-        if self.backend == "triton":
-            from skerry.backends.triton.executor import TritonExecutor
-
-            fused = TritonExecutor(decoder, limits, device=self.name)
-            return fused, TorchMemory(fused, fused.resident.shared_cache, fused.resident.shared_states)
-        torch.set_num_threads(self.threads)
-        reference = TorchExecutor(decoder, limits, device=self.name)
-        return reference, TorchMemory(reference, reference.cache, reference.states)
+            sizes = free_bytes(device.name), self.gpu_memory
+        return replace(device, memory=min((size for size in sizes if size is not None), default=None))
 
 
 def check_threads(threads: int | None) -> int:
     return default_threads() if threads is None else whole_number("threads", threads, 1, _MOST_THREADS)
 
 
-def choose_device(device: str, backend: str, threads: int | None) -> Device:
+def choose_devices(device: str, backend: str, threads: int | None, device_map: Mapping[str, str]) -> Devices:
     """Refuses what this machine or installation cannot do, before any weights are fetched."""
     check_choice("backend", backend, "auto", "torch")
-    name, reference, threads = str(device).lower(), backend.lower() == "torch", check_threads(threads)
-    if name in ("auto", "cpu"):
-        if reference:
-            _require("torch", "The torch backend", extra="torch")
-        return Device("cpu", "torch" if reference else "cpu", threads, memory_limit())
-    cuda = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)
-    if not cuda:
-        raise SkerryError(f"device {device!r} is not available. Use auto, cpu, cuda or cuda:N.")
-    _require("torch", f"Device {name}", extra="gpu")
-    import torch
+    host, threads = Device("cpu", "torch" if backend.lower() == "torch" else "cpu"), check_threads(threads)
+    automatic = str(device).strip().lower() == "auto"
+    names = (_cards() if host.backend == "cpu" else []) if automatic else str(device).split(",")
+    chosen = dict.fromkeys(_present(mapped_device(name, device_map), host) for name in names)
+    if host.backend == "torch":
+        _require("torch", "The torch backend", extra="torch")
+    return Devices(host, threads, tuple(device for device in chosen if not device.is_host), automatic)
 
-    index, present = int(cuda[1] or 0), torch.cuda.device_count()
-    if index >= present:
-        raise SkerryError(
-            f"Device {name} is absent: torch {torch.__version__} finds {present} CUDA devices. Use --device cpu, or "
-            "check the driver and that the `gpu` extra was installed with a CUDA build of torch."
-        )
-    if not reference:
+
+def _cards() -> list[str]:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not any(Path(file).exists() for file in _DRIVER_FILES):
+        return []
+    if not (find_spec("torch") and find_spec("triton")):
+        return []
+    from skerry.backends.torch.devices import usable_cards
+
+    return usable_cards()
+
+
+def _present(name: str, host: Device) -> Device:
+    """`cpu:1` and up are the torch backend on the CPU, taken as accelerators, so that any plan can be tried."""
+    kind, _, number = device_named(name).partition(":")
+    index = int(number or 0)
+    if kind == "cpu" and not index:
+        return host
+    if find_spec("torch") is None:
+        _require("torch", f"Device {name}", "gpu" if kind == "cuda" else "torch", f", or give --map-device {kind}=cpu.")
+    from skerry.backends.torch.devices import check_present
+
+    check_present(kind, index)
+    fused = kind == "cuda" and host.backend != "torch"
+    if fused:
         _require("triton", f"Device {name}", extra="gpu")
-    unused = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)  # what a closed model left
-    memory = torch.cuda.mem_get_info(index)[0] + unused
-    return Device(f"cuda:{index}", "torch" if reference else "triton", threads, memory)
+    return Device(f"{kind}:{index}", "triton" if fused else "torch")
 
 
-def _require(package: str, purpose: str, extra: str) -> None:
+def _require(package: str, purpose: str, extra: str, otherwise: str = "") -> None:
     if find_spec(package) is None:
         raise SkerryError(
             f"{purpose} needs {package}, which is not installed. "
-            f'Install the `{extra}` extra: in your clone of Skerry, run pip install ".[{extra}]"'
+            f'Install the `{extra}` extra: in your clone of Skerry, run pip install ".[{extra}]"{otherwise}'
         )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
-from skerry.api.capacity import WORKING_BYTES, state_bytes_per_sequence, tokens_that_fit
+from skerry.api.capacity import place, state_bytes_per_sequence
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.sources import Opened, open_with_options
 from skerry.formats import Format, GroupedScheme, row_bytes
@@ -14,6 +14,7 @@ from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.ops import NgramTable
 from skerry.planning import plan_formats
+from skerry.planning.placement import Choice
 from skerry.weights import Weight
 
 
@@ -52,6 +53,7 @@ class Inspection:
     full_context_memory_bytes: int
     available_memory_bytes: int | None
     weights: list[WeightGroup]
+    placement: list[Choice]
 
 
 @spread(LoadOptions)
@@ -61,20 +63,21 @@ def inspect(model: Source, options: LoadOptions) -> Inspection:
 
 
 def inspect_opened(request: Opened) -> Inspection:
-    opened, scheme, context, chosen = request.stored, request.scheme, request.asked_context, request.device
+    opened, scheme, rules = request.stored, request.scheme, request.rule_file.rules_for(request.stored)
     decoder = with_cache_format(opened.decoder, request.kv)
     plan = {
         weight: weight.format if isinstance(format, GroupedScheme) else format
-        for weight, format in plan_formats(opened, scheme, request.rule_file.rules_for(opened)).items()
+        for weight, format in plan_formats(opened, scheme, rules).items()
     }
     sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
     shares = _shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
     loaded_bytes = sum(size for weight, size in sizes.items() if not weight.stays_in_file)
-    context = context or min(decoder.context, tokens_that_fit(decoder, loaded_bytes, chosen.memory))
+    placement = place(decoder, opened.checkpoint, request.device, rules, request.asked_context, sizes)
+    context, memories = placement.context, [share.device.memory for share in placement.shares]
     routings = [layer.routing for layer in find(decoder, RoutedExperts)]
     state_bytes = state_bytes_per_sequence(decoder)
-    memory_bytes = loaded_bytes + WORKING_BYTES + state_bytes
+    memory_bytes = sum(share.bytes_for(0) for share in placement.shares)
     return Inspection(
         path=str(opened.checkpoint.path),
         architecture=opened.architecture,
@@ -94,12 +97,13 @@ def inspect_opened(request: Opened) -> Inspection:
         state_bytes_per_sequence=state_bytes,
         trained_context=decoder.context,
         context=context,
-        device=chosen.name,
-        threads=chosen.threads,
+        device=placement.name,
+        threads=request.device.threads,
         memory_bytes=memory_bytes,
         full_context_memory_bytes=memory_bytes + context * decoder.cache_bytes_per_token,
-        available_memory_bytes=chosen.memory,
+        available_memory_bytes=None if None in memories else sum(filter(None, memories)),
         weights=_groups(plan, sizes),
+        placement=list(placement.choices),
     )
 
 

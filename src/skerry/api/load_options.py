@@ -41,12 +41,17 @@ class LoadOptions:
         int | None, Flag("Most tokens in a sequence. [default: the model's, if memory allows]", "N", int)
     ] = None
     threads: Annotated[int | None, Flag("[default: the physical cores that this process may use]", "N", int)] = None
-    device: Annotated[str, Flag("auto, cpu, cuda, cuda:N or another torch device.", "DEVICE")] = "auto"
+    device: Annotated[
+        str, Flag("auto, cpu, cuda, cuda:N or another torch device; or several, with commas.", "DEVICE")
+    ] = "auto"
     map_device: Annotated[
         Mapping[str, str] | Sequence[str] | None,
         Flag("Use one device in place of another, as in npu=cpu. May be repeated.", "FROM=TO", list[str]),
     ] = None
     memory: Annotated[int | str | None, Flag("Most RAM to use, such as 16GiB. [default: what is free]", "SIZE")] = None
+    gpu_memory: Annotated[
+        int | str | None, Flag("Most memory to use on each GPU, such as 12GiB. [default: what is free]", "SIZE")
+    ] = None
     backend: Annotated[str, Flag("auto, or torch for the slow reference.", "BACKEND")] = "auto"
     chat_template: Annotated[Source | None, Flag("Jinja, in place of the model's own.", "FILE", for_answers=True)] = (
         None

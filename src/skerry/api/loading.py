@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from skerry.api.capacity import plan_limits
-from skerry.api.devices import choose_device
+from skerry.api.capacity import place
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.model import Model
 from skerry.api.sources import Opened, open_model, open_with_options
+from skerry.backends.starting import start
 from skerry.engine import Engine
 from skerry.layers.cache_format import with_cache_format
+from skerry.planning.placement import plan_limits
 from skerry.text import Text, Tokenizer, load_text
 
 
@@ -48,21 +49,21 @@ class Prepared:
     def start(self) -> Model:
         opened = self.opened
         model, folder = opened.stored, None
+        rules, threads = opened.rule_file.rules_for(model), opened.device.threads
         if opened.scheme is not None:
             from skerry.quantization import cached_quantization
 
-            model = open_model(cached_quantization(model, opened.scheme, opened.device.threads))
+            opened.device.hardware(rules)  # an absent device is refused before the slow part
+            model = open_model(cached_quantization(model, opened.scheme, threads))
         decoder = with_cache_format(model.decoder, opened.kv)
-        backend = "torch" if opened.device.backend == "torch" else "auto"
-        device = choose_device(
-            opened.device.name, backend, opened.device.threads
-        )  # another model may have taken memory
-        limits = plan_limits(decoder, opened.asked_context, device.memory, opened.prefix_bytes)
+        placement = place(decoder, model.checkpoint, opened.device, rules, opened.asked_context)
+        limits = plan_limits(placement, opened.prefix_bytes)
         if opened.persisted_bytes:
             from skerry.api.persistence import open_folder
 
-            folder = open_folder(model.checkpoint, opened.kv, device, opened.persisted_bytes)
-        return Model(Engine(*device.start(decoder, limits), folder), self.text, self.vocabulary, device)
+            folder = open_folder(model.checkpoint, opened.kv, placement, opened.persisted_bytes)
+        engine = Engine(*start(decoder, placement, limits, threads), folder)
+        return Model(engine, self.text, self.vocabulary, placement, threads)
 
 
 def prepare(model: Source, options: LoadOptions) -> Prepared:

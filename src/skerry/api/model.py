@@ -12,12 +12,12 @@ from skerry.api.capacity import BATCH_SEQUENCES
 from skerry.api.chat import ChatCompletion, ChatStream
 from skerry.api.chat_requests import Chats
 from skerry.api.completion import Completion, Piece, Stream
-from skerry.api.devices import Device
 from skerry.api.options import GenerationOptions, Settings, check_options
 from skerry.api.prompts import Ids, Messages, Prompts
 from skerry.cache.layout import PAGE_TOKENS
 from skerry.engine import Constraint, Engine, Generation, Sampler, Scoring, Statistics
 from skerry.errors import SkerryError
+from skerry.planning.placement import Placement
 from skerry.text import Detokenizer, Text, Tokenizer
 from skerry.text.chat.turn import ToolChoice
 
@@ -25,12 +25,12 @@ from skerry.text.chat.turn import ToolChoice
 class Model:
     """Made by `skerry.load`. Threads may share one, and their calls then run as one batch."""
 
-    def __init__(self, engine: Engine, text: Text, vocabulary: int, device: Device) -> None:
+    def __init__(self, engine: Engine, text: Text, vocabulary: int, placement: Placement, threads: int) -> None:
         self.vocabulary = vocabulary
         self.context = engine.limits.context
         self.cache_tokens = engine.limits.pages * PAGE_TOKENS  # for all sequences together
         self.state_slots = engine.limits.slots  # how many sequences can hold recurrent state; 0 if there is none
-        self.device, self.threads = device.name, device.threads
+        self.placement, self.device, self.threads = placement, placement.name, threads
         self._engine, self._text = engine, text
         self._prompts = Prompts(text, vocabulary, self.context)
         self._chats = Chats(text, self._prompts, vocabulary)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from skerry.api.capacity import check_context
-from skerry.api.devices import Device, choose_device
+from skerry.api.devices import Devices, choose_devices
 from skerry.api.load_options import LoadOptions
 from skerry.api.load_options import Source as Source
 from skerry.cache.layout import CACHE_FORMATS
@@ -13,7 +13,7 @@ from skerry.engine.arguments import byte_size, check_choice, whole_number
 from skerry.errors import SkerryError
 from skerry.models import Model, build_model, check_config, check_metadata
 from skerry.rules import RuleFile, any_scheme_named, read_rule_file
-from skerry.rules.devices import mapped_device, read_device_map
+from skerry.rules.devices import read_device_map
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,7 @@ class Opened:
     rule_file: RuleFile  # with its devices already mapped
     kv: str
     asked_context: int | None
-    device: Device
-    memory: int | None
+    device: Devices
     prefix_bytes: int | None
     persisted_bytes: int
 
@@ -44,19 +43,18 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
     check_choice("kv", options.kv, *CACHE_FORMATS)
     scheme = None if options.scheme is None else any_scheme_named(str(options.scheme))
     context = None if options.context is None else whole_number("context", options.context, 1)
-    memory = _size("memory", options.memory)
+    memory, gpu_memory = _size("memory", options.memory), _size("gpu_memory", options.gpu_memory)
     prefix_bytes = _size("prefix_cache", options.prefix_cache)
     persisted_bytes = _size("persist_cache", options.persist_cache) or 0
     device_map, rule_file = read_device_map(options.map_device), RuleFile()
     if options.rules is not None:
         check_path("rules", options.rules)
         rule_file = read_rule_file(options.rules, device_map)
-    device = choose_device(mapped_device(str(options.device), device_map), options.backend, options.threads)
-    if memory is not None and device.name == "cpu":
-        device = replace(device, memory=min(memory, device.memory or memory))
+    device = choose_devices(options.device, options.backend, options.threads, device_map)
+    device = replace(device, memory=memory, gpu_memory=gpu_memory)
     stored = open_model(source)
     check_context(stored.decoder, context)
-    return Opened(stored, scheme, rule_file, options.kv.lower(), context, device, memory, prefix_bytes, persisted_bytes)
+    return Opened(stored, scheme, rule_file, options.kv.lower(), context, device, prefix_bytes, persisted_bytes)
 
 
 def _size(name: str, value: int | str | None) -> int | None:

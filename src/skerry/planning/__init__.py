@@ -1,4 +1,4 @@
-"""Rules and a model give a plan: the number format of each weight."""
+"""Rules and a model give a plan: the number format of each weight, and the device of each part."""
 
 from skerry.planning.formats import format_rules, gguf_formats, plan_formats
 
