@@ -5,7 +5,7 @@ from skerry.backends.cpu.kernels.repack import Repack
 from skerry.backends.cpu.vector import Kernel, Record, address, f32, i32, i64, integer
 
 ABSENT, COMING, READY = range(3)  # an expert's states
-_REMEMBERED_TOKENS = 32  # roughly how far back an expert's uses count
+_REMEMBERED_TOKENS = 16  # roughly how far back an expert's uses count
 
 
 class Admit(Record):

@@ -59,7 +59,8 @@ class ExpertPool:
         """For the calls that run these experts on the sorted `choices`. `guess` has the following layer's routes."""
         index, following = self._numbers[experts], self.following(experts)
         first, stop = self._firsts[index : index + 2]
-        trusted = -(-following.routing.active // 2) if following else 0
+        # On Granite 97% of the likeliest three quarters of the guesses come true, and 68% of the rest.
+        trusted = -(-following.routing.active * 3 // 4) if following else 0
         arguments = Arguments(
             Admit,
             tokens=tokens.count,
