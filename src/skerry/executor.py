@@ -9,6 +9,9 @@ import numpy as np
 
 from skerry.cache.layout import pages_for
 
+STEP_OUTPUTS = 128
+LOGITS_HELD = 3  # times a step's: the executor's own, the copy that a caller gets, and the one that it still has
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -30,6 +33,7 @@ class Limits:
     cached_pages: int = 0  # of the pages, how many may be kept for later prompts while no sequence uses them
     keeps_latest: bool = False  # whether the latest sequence to end is kept whole even beyond that
     snapshots: int = 0  # copies of a slot that may be kept for later prompts
+    step_outputs: int = STEP_OUTPUTS  # rows of logits that the engine asks of a step
 
 
 class Executor(Protocol):

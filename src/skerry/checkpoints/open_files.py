@@ -14,16 +14,15 @@ from skerry.machine import DIRECT_ALIGNMENT, bypass_page_cache, read_at, reserve
 class OpenFiles:
     """Any thread may read. A file that is deleted or replaced by name is still read as it was."""
 
-    def __init__(self, paths: Iterable[Path], cached: bool) -> None:
+    def __init__(self) -> None:
+        self._files: dict[Path, FileIO] = {}
+        self._cached = True
+
+    def open(self, paths: Iterable[Path], cached: bool) -> None:
         """Unless `cached`, reads go round the page cache, and leave what it holds alone."""
         self._cached = cached
-        self._files: dict[Path, FileIO] = {}
-        try:
-            for path in paths:
-                self._file(path)
-        except BaseException:
-            self.close()
-            raise
+        for path in paths:
+            self._file(path)
 
     def _file(self, path: Path) -> FileIO:
         if path not in self._files:

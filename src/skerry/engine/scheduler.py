@@ -9,7 +9,6 @@ from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Request
 from skerry.executor import Chunk, Limits
 
-STEP_OUTPUTS = 128  # rows of logits in a step, which bounds the executor's largest buffer
 PROMPT_TOKENS_BESIDE_STREAMS = 128  # in a step that someone's next token waits for
 
 Step = list[tuple[Request[Any], Chunk]]
@@ -46,13 +45,13 @@ class Scheduler:
         decoding, prompting = self._runnable()
         step: Step = [
             (each, Chunk(each.tokens[-1:], each.cached, each.pages, len(each.tokens) - each.answered, each.slot or 0))
-            for each in decoding[: min(STEP_OUTPUTS, self._limits.step_tokens)]
+            for each in decoding[: min(self._limits.step_outputs, self._limits.step_tokens)]
         ]
         if prompting:
             tokens = self._limits.step_tokens - len(step)
             if any(request.watched for request in decoding):
                 tokens = min(tokens, PROMPT_TOKENS_BESIDE_STREAMS)
-            step += self._prompt_chunks(prompting, tokens, STEP_OUTPUTS - len(step))
+            step += self._prompt_chunks(prompting, tokens, self._limits.step_outputs - len(step))
         return step
 
     def computed(self, request: Request[Any], end: int) -> None:

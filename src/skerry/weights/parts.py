@@ -9,7 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from skerry.checkpoints.checkpoint import StoredTensor
-from skerry.formats import F16, F32, FloatFormat, Format, dequantize
+from skerry.formats import F16, F32, FloatFormat, Format, dequantize, row_bytes
+
+_CONVERSION_BYTES = 6  # for each weight
 
 _LONGEST_GAP = 8  # rows that are read and dropped to save a call; a part may have to encode each row that it gives
 
@@ -36,6 +38,12 @@ class Part(Protocol):
 
 def row_count(part: Part) -> int:
     return math.prod(part.shape[:-1])
+
+
+def bytes_to_read_a_row(part: Part) -> int:
+    """The most memory that `rows` takes for each. A derived row also needs its source, and the steps between."""
+    stored = row_bytes(part.format, part.shape[-1])
+    return stored if isinstance(part, StoredTensor) else 2 * stored + _CONVERSION_BYTES * part.shape[-1]
 
 
 def gathered(part: Part, picks: np.ndarray) -> np.ndarray:

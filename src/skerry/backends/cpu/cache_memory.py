@@ -1,6 +1,6 @@
 """The CPU's pages and slots, as bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,14 +12,21 @@ class CpuMemory:
     """`pages` is uint8 [pages, bytes], and each of `states` is uint8 [slots, bytes]."""
 
     def __init__(
-        self, pages: np.ndarray, states: Sequence[np.ndarray], lookups: Sequence[NgramLookup], positions: SlotPositions
+        self,
+        pages: np.ndarray,
+        states: Sequence[np.ndarray],
+        lookups: Sequence[NgramLookup],
+        positions: SlotPositions,
+        before_writing: Callable[[int], None],
     ) -> None:
         self._pages, self._states, self._lookups, self._positions = pages, states, lookups, positions
+        self._before_writing = before_writing
 
     def read_page(self, page: int) -> np.ndarray:
         return np.asarray(self._pages[page])
 
     def write_page(self, page: int, contents: np.ndarray) -> None:
+        self._before_writing(page)
         self._pages[page] = contents
 
     def read_slot(self, slot: int) -> np.ndarray:

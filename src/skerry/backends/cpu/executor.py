@@ -8,7 +8,7 @@ from skerry.backends.cpu.cache_memory import CpuMemory
 from skerry.backends.cpu.descriptor import Descriptor
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
-from skerry.backends.cpu.pool import ExpertPool
+from skerry.backends.cpu.pool import ExpertPool, Loan
 from skerry.backends.cpu.recording import Recorder
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set
@@ -41,8 +41,12 @@ class CpuExecutor:
         threads: int | None = None,
         isa: InstructionSet | None = None,
         pool_bytes: int | None = None,
+        borrowing: bool = False,
     ) -> None:
-        """With `pool_bytes`, routed experts stay in their files until a step needs them, and take at most that much."""
+        """With `pool_bytes`, routed experts stay in their files until a step needs them, and take at most that much.
+
+        If `borrowing`, they also take what the cache and the steps' buffers have not yet used of their `limits`.
+        """
         self.limits, self.isa = limits, isa or best_instruction_set()
         self._vocabulary = decoder.vocabulary
         blocks = range(len(decoder.blocks)) if blocks is None else blocks
@@ -69,16 +73,24 @@ class CpuExecutor:
         # A page starts with its first layer.
         pages = np.asarray(cache.slots(layers[0].cache)["cache"]) if layers else np.empty(0, np.uint8)
         lookups = [lookup for lookup, _ in self._lookups]
-        self.memory = CpuMemory(
-            pages.reshape(limits.pages, len(pages) // limits.pages), recorder.states, lookups, self._slots
-        )
+        pages = pages.reshape(limits.pages, len(pages) // limits.pages)
+        self._loan = None
+        if self.pool and borrowing:
+            logits = 4 * result.width if blocks.stop == len(decoder.blocks) else 0
+            self._loan = Loan(self.pool, limits, pages.shape[1], self._program.buffer_bytes, logits)
+        before_writing = self._loan.before_writing if self._loan else lambda _: None
+        self.memory = CpuMemory(pages, recorder.states, lookups, self._slots, before_writing)
         self._weights.load(self._team)
+        if self.pool:
+            self.pool.open()
 
     def run(self, chunks: Sequence[Chunk], state: np.ndarray | None = None) -> np.ndarray:
         check_step(chunks, self.limits, self._vocabulary)
         self._step.describe(chunks)
         if self.pool:
-            self.pool.before_step()
+            self.pool.settle()
+        if self._loan:
+            self._loan.before_step(chunks)
         if self._state and self._state.buffer:
             rows = self._state.buffer.array(self._state.width)
             if state is None or state.shape != rows.shape:

@@ -20,11 +20,12 @@ from skerry.backends.cpu.kernels.tiles import (
 )
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, compile_kernel
-from skerry.formats import Format, GroupedFormat, row_bytes
+from skerry.formats import Format, GroupedFormat
 from skerry.machine import reserve
 from skerry.weights import Part, Weight, row_count
+from skerry.weights.parts import bytes_to_read_a_row
 
-_MAPPED_BYTES = 32 << 20  # of the file at a time, which bounds both the extra memory and the wait for Ctrl-C
+_MAPPED_BYTES = 16 << 20  # of the file at a time, which bounds both the extra memory and the wait for Ctrl-C
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class RepackJobs:
 def _pieces(part: Part, run: int | None, multiple: int) -> Iterator[np.ndarray]:
     """The part's rows in small pieces that never cross the end of a run, and start on a `multiple` within it."""
     length = run or row_count(part)
-    most = round_up(max(_MAPPED_BYTES // row_bytes(part.format, part.shape[-1]), 1), multiple)
+    most = round_up(max(_MAPPED_BYTES // bytes_to_read_a_row(part), 1), multiple)
     for start in range(0, row_count(part), length):
         for first in range(start, start + length, most):
             yield part.rows(first, min(first + most, start + length))

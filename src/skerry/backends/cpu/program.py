@@ -112,7 +112,7 @@ class HostCall:
 
 class Program:
     def __init__(self, calls: Sequence[Call | Guard | HostCall]) -> None:
-        _lay_out(calls)
+        self.buffer_bytes = _lay_out(calls)
         self._alive: list[np.ndarray] = []
         self._stages = np.zeros((len(calls), len(Stage.names)), np.int64)
         self._segments: list[range | HostCall] = []
@@ -154,7 +154,8 @@ class Program:
                 first += guard.covers
 
 
-def _lay_out(calls: Sequence[Call | Guard | HostCall]) -> None:
+def _lay_out(calls: Sequence[Call | Guard | HostCall]) -> int:
+    """Gives the bytes that the buffers share, which leaves out the kept ones."""
     uses = [list(call.buffers()) for call in calls]
     for index, call in enumerate(calls):
         if isinstance(call, Guard):  # calls that may run again need all their buffers to the end
@@ -169,3 +170,4 @@ def _lay_out(calls: Sequence[Call | Guard | HostCall]) -> None:
         for buffer in buffers:
             if last_use[buffer] == index and not buffer.kept:
                 free[buffer.size].append(buffer.memory)
+    return sum(size * len(stretches) for size, stretches in free.items())

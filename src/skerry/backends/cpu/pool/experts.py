@@ -13,9 +13,9 @@ from skerry.formats import row_bytes
 from skerry.layers.feedforward import RoutedExperts
 from skerry.machine import DIRECT_ALIGNMENT
 from skerry.weights import Part
+from skerry.weights.parts import bytes_to_read_a_row
 
 _PIECE_BYTES = 1 << 20  # enough for a disk's full speed, and a large expert still keeps every reader busy
-_CONVERSION_BYTES = 6  # for each weight of a derived matrix: what it is made from, and the steps between
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class StoredExperts:
     def reader_bytes(self) -> int:
         """The most memory that reading a piece takes."""
         return 2 * DIRECT_ALIGNMENT + max(
-            _piece_rows(packed, part) * _bytes_to_read_a_row(part)
+            _piece_rows(packed, part) * bytes_to_read_a_row(part)
             for packed in self.matrices
             for part in {(type(part), part.format.name): part for part in packed.weight.parts}.values()
         )
@@ -66,11 +66,6 @@ def _piece_rows(packed: Packed, part: Part) -> int:
         return rows
     pieces = -(-rows * row_bytes(part.format, part.shape[-1]) // _PIECE_BYTES)
     return round_up(-(-rows // pieces), packed.panel_rows)
-
-
-def _bytes_to_read_a_row(part: Part) -> int:
-    stored = row_bytes(part.format, part.shape[-1])
-    return stored if isinstance(part, StoredTensor) else 2 * stored + _CONVERSION_BYTES * part.shape[-1]
 
 
 def largest_expert(layers: Sequence[StoredExperts]) -> int:

@@ -23,33 +23,44 @@ from skerry.ops import Feedforward
 
 _EXPERT = Group.names.index("expert")
 _LEAST_READERS = 8  # requests that a solid-state disk wants in flight
-_READERS_SHARE = 8  # their buffers take at most an eighth of the pool
+_READERS_SHARE = 3  # their buffers take at most a third of the pool
 
 
 class ExpertPool:
-    """`size` covers the packed experts and the readers' buffers."""
+    """`size` covers the packed experts and the readers' buffers. It counts as `least_pool_bytes` if it is less."""
 
     def __init__(self, layers: Sequence[RoutedExperts], weights: PackedWeights, size: int, threads: int) -> None:
         self._isa, self._layers = weights.isa, [StoredExperts(layer, weights) for layer in layers]
         self._numbers = {layer.experts: index for index, layer in enumerate(layers)}
         self._firsts = [0, *itertools.accumulate(layer.routing.experts for layer in layers)]
-        each = max(layer.reader_bytes for layer in self._layers)
-        spare = size - largest_expert(self._layers)
-        if spare < each:
-            raise ValueError(f"a pool of {size} bytes is less than `least_pool_bytes`")
-        count = min(max(threads, _LEAST_READERS), max(spare // _READERS_SHARE // each, 1))
+        each, largest = max(layer.reader_bytes for layer in self._layers), largest_expert(self._layers)
+        count = min(max(threads, _LEAST_READERS), max((size - largest) // _READERS_SHARE // each, 1))
         sizes = np.concatenate([layer.sizes for layer in self._layers])
-        self.slots, self.experts_read = Slots(sizes, size - count * each), 0
+        self._own_bytes = max(size - count * each, largest)
+        self.slots, self.experts_read = Slots(sizes, self._own_bytes), 0
 
         matrices = [packed for layer in self._layers for packed in layer.matrices]
-        # A page cache that cannot hold most of the experts only churns, and pushes out what other programs need.
-        self.uses_page_cache = free_memory() - size > int(sizes.sum()) // 2
-        paths = dict.fromkeys(part.path for packed in matrices for part in packed.weight.parts)
-        files = OpenFiles(paths, self.uses_page_cache)
-        self._new_readers = partial(Readers, files, Packer(self._isa, matrices), self.slots.states, count, each)
+        self._paths = dict.fromkeys(part.path for packed in matrices for part in packed.weight.parts)
+        self._files, self._expert_bytes = OpenFiles(), int(sizes.sum())
+        self._new_readers = partial(Readers, self._files, Packer(self._isa, matrices), self.slots.states, count, each)
         self._running: list[Readers] = []  # one, from the first step on
         self._unsettled = True
-        self.close = weakref.finalize(self, _close, self._running, files, self.slots)
+        self.close = weakref.finalize(self, _close, self._running, self._files, self.slots)
+
+    def open(self) -> None:
+        """Once the rest of the model is loaded, and the pool has borrowed what it can."""
+        # A page cache that cannot hold most of the experts only churns, and pushes out what other programs need.
+        self.uses_page_cache = free_memory() - self.slots.capacity > self._expert_bytes // 2
+        self._files.open(self._paths, self.uses_page_cache)
+
+    def borrow(self, size: int) -> None:
+        """From now on it has this much beyond its own size. What it had above that is given back at once."""
+        self.settle()
+        self._unsettled = True
+        self.slots.capacity = self._own_bytes + size
+        while not self.slots.shed():
+            self._running[0].wait()
+        self._unsettled = False
 
     def following(self, experts: Feedforward) -> RoutedExperts | None:
         index = self._numbers[experts] + 1
@@ -76,7 +87,7 @@ class ExpertPool:
         call = Call(compile_kernel(self._isa, admit), arguments, counter(1))
         return Guard(call, covers, partial(self._run_in_waves, index, choices, guess, trusted))
 
-    def before_step(self) -> None:
+    def settle(self) -> None:
         """After Ctrl-C or a failed read, this starts afresh from the experts that are whole."""
         if self._unsettled:
             _stop(self._running)

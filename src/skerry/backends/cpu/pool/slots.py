@@ -36,6 +36,14 @@ class Slots:
             self.held += size
         return claimed
 
+    def shed(self) -> bool:
+        """Evicts down to the capacity, and says whether that was possible."""
+        while self.held > self.capacity and (victims := self._least_used([], 0)):
+            for victim in victims:
+                if self.held > self.capacity:
+                    self._evict(victim, 0)
+        return self.held <= self.capacity
+
     def _least_used(self, keep: list[int], wanted: int) -> list[int]:
         usage = np.where(self.states == READY, self.usage, np.inf)
         usage[keep] = np.inf
