@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -52,6 +53,38 @@ def test_the_least_used_give_way_and_sizes_may_differ():
     assert slots.claim([5], [1])[5] is first[3]
     assert list(slots.claim([4, 3], [0])) == [4]
     assert (np.flatnonzero(slots.states).tolist(), slots.held) == ([0, 4, 5], 4 * 4096)
+
+
+def test_what_the_pool_borrows_goes_back_as_pages_and_steps_use_it(folder):
+    decoder = load(folder).decoder
+    limits = replace(LIMITS, step_tokens=150, step_outputs=150, pages=10)
+    with closing(CpuExecutor(decoder, limits, threads=1, pool_bytes=least(decoder), borrowing=True)) as executor:
+        slots = executor.pool.slots
+        executor.run([Chunk(PROMPT.tokens[:20], 0, [0], 1)])
+        capacity = slots.capacity
+        assert slots.held > least(decoder)
+        executor.memory.write_page(3, executor.memory.read_page(0))
+        assert slots.capacity == capacity - 3 * len(executor.memory.read_page(0))
+        logits = executor.run([PROMPT]).copy()
+        assert slots.held <= slots.capacity < least(decoder)
+    with closing(CpuExecutor(decoder, limits, threads=1)) as executor:
+        np.testing.assert_array_equal(logits, executor.run([PROMPT]))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_process_gets_readers_of_its_own(folder):
+    with smallest_pool(folder) as executor:
+        expected = executor.run([PROMPT]).copy()
+        if not (child := os.fork()):
+            same = False
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(60)
+                same = np.array_equal(executor.run([PROMPT]), expected)
+            finally:
+                os._exit(not same)
+        assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("size", [100, None])

@@ -74,13 +74,13 @@ class CpuExecutor:
         pages = np.asarray(cache.slots(layers[0].cache)["cache"]) if layers else np.empty(0, np.uint8)
         lookups = [lookup for lookup, _ in self._lookups]
         pages = pages.reshape(limits.pages, len(pages) // limits.pages)
+        self._weights.load(self._team)
         self._loan = None
         if self.pool and borrowing:
             logits = 4 * result.width if blocks.stop == len(decoder.blocks) else 0
             self._loan = Loan(self.pool, limits, pages.shape[1], self._program.buffer_bytes, logits)
         before_writing = self._loan.before_writing if self._loan else lambda _: None
         self.memory = CpuMemory(pages, recorder.states, lookups, self._slots, before_writing)
-        self._weights.load(self._team)
         if self.pool:
             self.pool.open()
 
