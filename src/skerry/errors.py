@@ -7,9 +7,14 @@ class SkerryError(Exception):
     """A fault that the user can put right. The message names the cause and, where there is one, the remedy."""
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a space before it, that names the nearest of `known`; empty if none is near."""
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """In any letter case; None if none is near."""
     from difflib import get_close_matches
 
     spellings = {each.lower(): each for each in known}
-    return "".join(f" Did you mean {spellings[near]}?" for near in get_close_matches(name.lower()[:200], spellings, 1))
+    return next((spellings[near] for near in get_close_matches(name.lower()[:200], spellings, 1)), None)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence with a space before it, or nothing."""
+    return f" Did you mean {near}?" if (near := nearest(name, known)) else ""

@@ -7,13 +7,13 @@ from fractions import Fraction
 
 from skerry.api.capacity import place, state_bytes_per_sequence
 from skerry.api.load_options import LoadOptions, Source, spread
+from skerry.api.reformatting import format_changes
 from skerry.api.sources import Opened, open_with_options
-from skerry.formats import Format, GroupedScheme, row_bytes
+from skerry.formats import Format, row_bytes
 from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.ops import NgramTable
-from skerry.planning import plan_formats
 from skerry.planning.placement import Choice
 from skerry.weights import Weight
 
@@ -63,12 +63,10 @@ def inspect(model: Source, options: LoadOptions) -> Inspection:
 
 
 def inspect_opened(request: Opened) -> Inspection:
-    opened, scheme, rules = request.stored, request.scheme, request.rule_file.rules_for(request.stored)
+    opened, scheme, rules = request.stored, request.scheme, request.rules
     decoder = with_cache_format(opened.decoder, request.kv)
-    plan = {
-        weight: weight.format if isinstance(format, GroupedScheme) else format
-        for weight, format in plan_formats(opened, scheme, rules).items()
-    }
+    changes = format_changes(opened, scheme, request.rules)
+    plan = {weight: changes.get(weight, weight.format) for weight in decoder.weights}
     sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
     shares = _shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())

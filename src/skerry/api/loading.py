@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from skerry.api.capacity import place
+from skerry.api.dumps import Dumps
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.model import Model
-from skerry.api.sources import Opened, open_model, open_with_options
+from skerry.api.reformatting import reformatted
+from skerry.api.sources import Opened, open_with_options, warn_of
 from skerry.backends.starting import start
 from skerry.engine import Engine
 from skerry.layers.cache_format import with_cache_format
@@ -48,24 +50,21 @@ class Prepared:
 
     def start(self) -> Model:
         opened = self.opened
-        model, folder = opened.stored, None
-        rules, threads = opened.rule_file.rules_for(model), opened.device.threads
-        if opened.scheme is not None:
-            from skerry.quantization import cached_quantization
-
-            opened.device.hardware(rules)  # an absent device is refused before the slow part
-            model = open_model(cached_quantization(model, opened.scheme, threads))
-        decoder = with_cache_format(model.decoder, opened.kv)
-        placement = place(decoder, model.checkpoint, opened.device, rules, opened.asked_context)
+        rules, threads, folder = opened.rules, opened.device.threads, None
+        opened.device.hardware(rules)  # an absent device is refused before the slow part
+        checkpoint, decoder = reformatted(opened.stored, opened.scheme, rules, threads)
+        dumps = Dumps(with_cache_format(decoder, opened.kv), rules)
+        placement = place(dumps.decoder, checkpoint, opened.device, rules, opened.asked_context)
         limits = plan_limits(placement, opened.prefix_bytes)
         if opened.persisted_bytes:
             from skerry.api.persistence import open_folder
 
-            folder = open_folder(model.checkpoint, opened.kv, placement, opened.persisted_bytes)
-        engine = Engine(*start(decoder, placement, limits, threads), folder)
-        return Model(engine, self.text, self.vocabulary, placement, threads)
+            folder = open_folder(checkpoint, opened, placement)
+        executor, memory = start(dumps.decoder, placement, limits, threads)
+        return Model(Engine(dumps.numbering(executor), memory, folder), self.text, self.vocabulary, placement, threads)
 
 
 def prepare(model: Source, options: LoadOptions) -> Prepared:
     opened = open_with_options(model, options)
+    warn_of(opened.remarks)
     return Prepared(opened, load_text(opened.stored.checkpoint).with_template(options.chat_template))

@@ -1,7 +1,10 @@
 """From what a user calls a model to its checked tree of layers."""
 
+import logging
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 from skerry.api.capacity import check_context
 from skerry.api.devices import Devices, choose_devices
@@ -12,8 +15,11 @@ from skerry.checkpoints import open_checkpoint
 from skerry.engine.arguments import byte_size, check_choice, whole_number
 from skerry.errors import SkerryError
 from skerry.models import Model, build_model, check_config, check_metadata
-from skerry.rules import RuleFile, any_scheme_named, read_rule_file
+from skerry.planning import idle_rules
+from skerry.rules import Fitted, Remark, Rule, RuleFile, any_scheme_named, read_rule_file
 from skerry.rules.devices import read_device_map
+
+_MOST_WARNINGS = 8
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,8 @@ class Opened:
 
     stored: Model
     scheme: str | None
-    rule_file: RuleFile  # with its devices already mapped
+    rules: tuple[Rule, ...]  # fitted to the model, with their devices mapped
+    remarks: tuple[Remark, ...]
     kv: str
     asked_context: int | None
     device: Devices
@@ -46,15 +53,36 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
     memory, gpu_memory = _size("memory", options.memory), _size("gpu_memory", options.gpu_memory)
     prefix_bytes = _size("prefix_cache", options.prefix_cache)
     persisted_bytes = _size("persist_cache", options.persist_cache) or 0
-    device_map, rule_file = read_device_map(options.map_device), RuleFile()
-    if options.rules is not None:
-        check_path("rules", options.rules)
-        rule_file = read_rule_file(options.rules, device_map)
+    device_map = read_device_map(options.map_device)
+    rule_file = open_rules(options.rules, device_map)
     device = choose_devices(options.device, options.backend, options.threads, device_map)
     device = replace(device, memory=memory, gpu_memory=gpu_memory)
     stored = open_model(source)
     check_context(stored.decoder, context)
-    return Opened(stored, scheme, rule_file, options.kv.lower(), context, device, prefix_bytes, persisted_bytes)
+    fitted, kv = fit_rules(rule_file, stored), options.kv.lower()
+    return Opened(stored, scheme, fitted.rules, fitted.remarks, kv, context, device, prefix_bytes, persisted_bytes)
+
+
+def open_rules(path: Source | None, device_map: Mapping[str, str] = MappingProxyType({})) -> RuleFile | None:
+    if path is None:
+        return None
+    check_path("rules", path)
+    return read_rule_file(path, device_map)
+
+
+def fit_rules(rule_file: RuleFile | None, model: Model) -> Fitted:
+    if rule_file is None:
+        return Fitted()
+    fitted = rule_file.fit(model)
+    return Fitted(fitted.rules, (*fitted.remarks, *idle_rules(model, fitted.rules)))
+
+
+def warn_of(remarks: Sequence[Remark]) -> None:
+    lines = [str(remark) for remark in remarks[:_MOST_WARNINGS]]
+    if len(remarks) > len(lines):
+        lines.append(f"`skerry inspect` lists all {len(remarks)} such rules.")
+    for line in lines:
+        logging.getLogger("skerry").warning("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
 
 
 def _size(name: str, value: int | str | None) -> int | None:

@@ -1,11 +1,12 @@
 """Quantize a model once, and find it in the cache from then on.
 
-Each source and scheme has a folder with a lock, one GGUF file that is named by all that went into it, and a seal that
+Each source and plan has a folder with a lock, one GGUF file that is named by all that went into it, and a seal that
 records how the file looked when it was finished.
 """
 
 import hashlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from skerry.checkpoints.atomic import DestinationError
@@ -14,7 +15,7 @@ from skerry.errors import SkerryError
 from skerry.formats import F32, FloatFormat, Format
 from skerry.models import Model
 from skerry.planning import gguf_formats, plan_formats
-from skerry.quantization.exports import Request
+from skerry.quantization.exports import Plan, Request
 from skerry.quantization.quantize import write_model
 from skerry.quantization.source import source_files, source_name, source_origin
 from skerry.rules import scheme_named
@@ -27,16 +28,23 @@ _CODE = (
 _LOCK, _SEAL = "lock", "seal"
 
 
-def cached_quantization(model: Model, scheme: str, threads: int | None = None, progress: bool = True) -> Path:
-    """The path to open in place of the model's. That is the model's own if it is already stored as the scheme asks."""
-    scheme = scheme_named(scheme)
-    if all(_will_do(weight, format, scheme) for weight, format in gguf_formats(plan_formats(model, scheme)).items()):
+def cached_quantization(
+    model: Model, wanted: str | Mapping[Weight, Format], threads: int | None = None, progress: bool = True
+) -> Path:
+    """The path to open in place of the model's, for a scheme or a plan. It is the model's own if that will do."""
+    if isinstance(wanted, str):
+        name = scheme = scheme_named(wanted)
+        plan, own_plan = gguf_formats(plan_formats(model, scheme)), None
+    else:
+        name = f"rules-{_digest([(weight.gguf_name, format.name) for weight, format in wanted.items()])}"
+        scheme, plan, own_plan = "rules", dict(wanted), wanted
+    if all(_will_do(weight, format, scheme) for weight, format in plan.items()):
         return model.checkpoint.path
-    label = f"{source_name(model.checkpoint)[:48]}-{scheme}-{_digest(source_origin(model.checkpoint))}"
+    label = f"{source_name(model.checkpoint)[:48]}-{name}-{_digest(source_origin(model.checkpoint))}"
     entry = cache_folder() / "models" / label / f"{_version(model)}.gguf"
     if not _is_intact(entry):
         try:
-            _fill(entry, model, scheme, threads, progress)
+            _fill(entry, model, scheme, own_plan, threads, progress)
         except (OSError, DestinationError) as error:
             raise SkerryError(
                 f"Cannot cache the quantized model. Set SKERRY_CACHE to a writable folder with room. ({error})"
@@ -72,7 +80,7 @@ def _is_intact(entry: Path) -> bool:
         return False
 
 
-def _fill(entry: Path, model: Model, scheme: str, threads: int | None, progress: bool) -> None:
+def _fill(entry: Path, model: Model, scheme: str, plan: Plan | None, threads: int | None, progress: bool) -> None:
     from filelock import FileLock, Timeout
 
     entry.parent.mkdir(parents=True, exist_ok=True)
@@ -89,5 +97,5 @@ def _fill(entry: Path, model: Model, scheme: str, threads: int | None, progress:
         for path in entry.parent.iterdir():  # superseded, damaged, or left by a run that was killed
             if path.name != _LOCK:
                 path.unlink()
-        write_model(model, Request(entry, "gguf", scheme), threads, progress)
+        write_model(model, Request(entry, "gguf", scheme), threads, progress, plan)
         entry.with_name(_SEAL).write_bytes(_seal(entry))

@@ -10,7 +10,7 @@ from pathlib import Path
 from skerry.machine import default_threads
 from skerry.models import Model
 from skerry.progress import progress_bar
-from skerry.quantization.exports import Recipe, Request, checked_request, open_output
+from skerry.quantization.exports import Plan, Recipe, Request, checked_request, open_output
 from skerry.quantization.source import source_name
 
 
@@ -51,10 +51,12 @@ def quantize_model(
     return summary
 
 
-def write_model(model: Model, request: Request, threads: int | None, progress: bool) -> Summary:
-    """As `quantize_model`, for a file that only Skerry will read."""
+def write_model(
+    model: Model, request: Request, threads: int | None, progress: bool, plan: Plan | None = None
+) -> Summary:
+    """As `quantize_model`, for a file that only Skerry will read. A `plan` takes the scheme's place."""
     started, output = time.monotonic(), open_output(model, request)
-    recipe, plan = Recipe(request.scheme, {"effort": "fast"}), output.plan()
+    recipe, plan = Recipe(None if plan else request.scheme, {"effort": "fast"}), plan or output.plan()
     weights = {weight: output.encoded(weight, format) for weight, format in plan.items()}
     parameters, title = sum(weight.size for weight in plan), f"Quantizing {source_name(model.checkpoint)}"
     with progress_bar(f"{title} to {request.scheme}", parameters, progress) as advance:

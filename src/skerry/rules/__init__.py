@@ -4,12 +4,15 @@ from skerry.rules.mixes import SCHEMES, Proportions, holds_values, mix_rules, pr
 from skerry.rules.reading import RuleFile, read_rule_file, read_rules
 from skerry.rules.rule import Match, Rule, deciding_rule
 from skerry.rules.schemes import any_scheme_named, grouped_rules
+from skerry.rules.subject import Fitted, Remark
 from skerry.rules.writing import write_rules
 
 __all__ = [
     "SCHEMES",
+    "Fitted",
     "Match",
     "Proportions",
+    "Remark",
     "Rule",
     "RuleFile",
     "any_scheme_named",

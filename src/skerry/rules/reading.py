@@ -1,51 +1,35 @@
 """Reading a rule file, and fitting its rules to a model."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Protocol
 
 from skerry.rules.rule import Rule
-from skerry.weights import Weight
+from skerry.rules.subject import Fitted, Subject
 
 
-class _Tree(Protocol):
-    @property
-    def weights(self) -> Sequence[Weight]: ...
-
-
-class Subject(Protocol):
-    """What rules need to know of a `models.Model`."""
-
-    @property
-    def architecture(self) -> str: ...
-
-    @property
-    def decoder(self) -> _Tree: ...
-
-
-@dataclass(frozen=True)
-class RuleFile:
+class RuleFile(Protocol):
     """Checked as far as it can be without a model."""
 
-    rules: tuple[Rule, ...] = ()
-
-    def rules_for(self, model: Subject | None) -> list[Rule]:
-        return list(self.rules)
+    def fit(self, model: Subject | None) -> Fitted: ...
 
 
 def read_rule_file(path: str | os.PathLike[str], device_map: Mapping[str, str] = MappingProxyType({})) -> RuleFile:
-    from skerry.rules.document import read_document  # brings YAML, which most runs do without
-    from skerry.rules.schema import read_rule
+    """It is KTransformers' if its rules have `replace`."""
+    from skerry.rules import document, fitting, ktransformers, schema  # with YAML, which most runs do without
 
-    root = read_document(Path(os.path.expanduser(path)))  # noqa: PTH111
-    if root.value is not None and not isinstance(root.value, list):
+    root = document.read_document(Path(os.path.expanduser(path)))  # noqa: PTH111
+    nodes = [] if root.value is None else root.value
+    if not isinstance(nodes, list):
         raise root.error("A rule file is a YAML list. Start each rule with a dash, as in `- match: {role: expert}`.")
-    return RuleFile(tuple(rule for node in root.value or () for rule in read_rule(node, device_map)))
+    if any("replace" in node.entries("A rule") for node in nodes):
+        injections = (ktransformers.read_injection(node, device_map) for node in nodes)
+        return ktransformers.Injections(root.path, tuple(injections))
+    return fitting.OwnRules(schema.read_own_rules(nodes, device_map))
 
 
 def read_rules(path: str | os.PathLike[str], model: Subject | None = None) -> list[Rule]:
-    """Give the `model` wherever there is one: a KTransformers file has no meaning without it."""
-    return read_rule_file(path).rules_for(model)
+    """Give the `model` wherever there is one. It knows its weights' other names, and a KTransformers file needs it."""
+    return list(read_rule_file(path).fit(model).rules)

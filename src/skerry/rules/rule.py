@@ -1,6 +1,6 @@
 """A rule picks out weights and gives them settings. For each setting, the first matching rule that gives it wins."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -27,7 +27,6 @@ class Match:
     among: frozenset[str] | None = None  # Hugging Face names, in full
 
     def holds_for(self, weight: Weight) -> bool:
-        glob, regex = self.name, self.regex
         return (
             (self.role is None or weight.role == self.role)
             and (self.among is None or weight.name in self.among)
@@ -35,8 +34,12 @@ class Match:
             and (self.vector is None or self.vector == (weight.size == weight.shape[-1]))
             and (self.stored is None or all(part.format == self.stored for part in weight.parts))
             and (self.gguf_name is None or fnmatchcase(weight.gguf_name, self.gguf_name))
-            and (glob is None or _is_called(weight, lambda name: fnmatchcase(name, glob)))
-            and (regex is None or _is_called(weight, lambda name: regex_finds(regex, name)))
+            and self.fits_name(weight.name)
+        )
+
+    def fits_name(self, name: str) -> bool:
+        return (self.name is None or fnmatchcase(name, self.name)) and (
+            self.regex is None or regex_finds(self.regex, name)
         )
 
 
@@ -55,11 +58,3 @@ class Rule:
 
 def deciding_rule(rules: Iterable[Rule], weight: Weight, setting: Setting) -> Rule | None:
     return next((rule for rule in rules if getattr(rule, setting) is not None and rule.match.holds_for(weight)), None)
-
-
-def _is_called(weight: Weight, fits: Callable[[str], bool]) -> bool:
-    """Experts are one weight, which a pattern may also reach by the names of all of them, as most files store them."""
-    if fits(weight.name):
-        return True
-    block, experts, rest = weight.name.partition(".experts.")
-    return bool(experts) and all(fits(f"{block}{experts}{index}.{rest}") for index in range(weight.shape[0]))

@@ -1,7 +1,7 @@
 """Skerry's own rule files. Users keep them, so a key or a value may be added here, but never removed or redefined."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -16,10 +16,19 @@ from skerry.weights import Role
 
 _CONDITIONS = ("role", "name", "regex", "gguf_name", "layers")
 _SETTINGS = ("format", "device", "generate_device", "prefill_device", "prefill_threshold", "dump")
-_MOST_CHOICES = 1000
+MOST_RULES = 10_000  # counting each combination of a match's lists
 
 
-def read_rule(node: Node, device_map: Mapping[str, str]) -> list[Rule]:
+def read_own_rules(nodes: Sequence[Node], device_map: Mapping[str, str]) -> tuple[Rule, ...]:
+    rules: list[Rule] = []
+    for node in nodes:
+        rules += itertools.islice(_rules(node, device_map), MOST_RULES + 1)
+        if len(rules) > MOST_RULES:
+            raise node.error(f"A file may hold {MOST_RULES:,} rules, counting each item of a list. Use patterns.")
+    return tuple(rules)
+
+
+def _rules(node: Node, device_map: Mapping[str, str]) -> Iterator[Rule]:
     """A condition with a list of values gives a rule for each."""
     given = node.entries("A rule", ("match", *_SETTINGS))
     if "match" not in given:
@@ -38,7 +47,7 @@ def read_rule(node: Node, device_map: Mapping[str, str]) -> list[Rule]:
         settings["prefill_threshold"] = threshold.whole_number("prefill_threshold")
     if dump := given.get("dump"):
         settings["dump"] = read_folder(dump, "dump")
-    return [Rule(match, **settings, origin=node.origin) for match in _matches(given["match"])]
+    return (Rule(match, **settings, origin=node.origin) for match in _matches(given["match"]))
 
 
 def read_device(node: Node, key: str, device_map: Mapping[str, str]) -> str:
@@ -64,7 +73,7 @@ def read_regex(node: Node, key: str) -> str:
     return pattern
 
 
-def _matches(node: Node) -> list[Match]:
+def _matches(node: Node) -> Iterator[Match]:
     choices: dict[str, list[Any]] = {}
     for key, value in node.entries("match", _CONDITIONS).items():
         items = value.one_or_more(key)
@@ -75,10 +84,7 @@ def _matches(node: Node) -> list[Match]:
         else:
             read = _role if key == "role" else read_regex if key == "regex" else _glob
             choices[key] = [read(item, key) for item in items]
-    combinations = list(itertools.islice(itertools.product(*choices.values()), _MOST_CHOICES + 1))
-    if len(combinations) > _MOST_CHOICES:
-        raise node.error(f"The lists of one match may give {_MOST_CHOICES} combinations. Use patterns.")
-    return [Match(**dict(zip(choices, values, strict=True))) for values in combinations]
+    return (Match(**dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values()))
 
 
 def _role(node: Node, key: str) -> str:

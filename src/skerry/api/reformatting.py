@@ -1,0 +1,86 @@
+"""Giving a model the formats that a scheme and rules ask for as it loads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from skerry.api.sources import open_model
+from skerry.checkpoints import Checkpoint
+from skerry.formats import F32, FloatFormat, Format, GroupedFormat, GroupedScheme
+from skerry.layers.decoder import Decoder
+from skerry.layers.rebuilding import with_weights
+from skerry.models import Model
+from skerry.planning import plan_formats
+from skerry.rules import Rule
+from skerry.weights import Weight
+
+
+def format_changes(model: Model, scheme: str | None, rules: Sequence[Rule]) -> dict[Weight, Format]:
+    """The weights that are not stored as the plan has them, and their new formats."""
+    changes = {}
+    for weight, wanted in plan_formats(model, scheme, rules).items():
+        if not isinstance(wanted, GroupedScheme):
+            if wanted is not weight.format:
+                changes[weight] = wanted
+        elif not all(_serves(part.format, wanted) for part in weight.parts):
+            from skerry.quantization.pieces import grouped_format
+
+            # Only a checkpoint has static scales, and this weight is not stored with any.
+            changes[weight] = grouped_format(
+                replace(wanted, activations=wanted.activations and "dynamic"), weight.shape[-1]
+            )
+    return changes
+
+
+def reformatted(model: Model, scheme: str | None, rules: Sequence[Rule], threads: int) -> tuple[Checkpoint, Decoder]:
+    """What a GGUF file can hold is quantized once, into the cache. The rest is rounded as the backend reads it.
+
+    The weights keep the names that they have in `model`, so that the same rules apply to them.
+    """
+    by_rules = any(rule.format for rule in rules)
+    if scheme is None and not by_rules:
+        return model.checkpoint, model.decoder
+    changes = format_changes(model, scheme, rules)
+    checkpoint, copies = model.checkpoint, {weight: weight for weight in model.decoder.weights}
+    decoder = model.decoder
+    if plan := _for_the_cache(model, changes):
+        from skerry.quantization import cached_quantization
+
+        path = cached_quantization(model, plan if by_rules or scheme is None else scheme, threads)
+        if path != checkpoint.path:
+            cached = open_model(path)
+            by_name = {weight.gguf_name: weight for weight in cached.decoder.weights}
+            checkpoint, decoder = cached.checkpoint, cached.decoder
+            copies = {weight: by_name[weight.gguf_name] for weight in copies}
+    bound = {}
+    for weight, copy in copies.items():
+        new = _in_format(copy, changes[weight]) if weight in changes else copy
+        bound[copy] = new if new.name == weight.name else replace(new, name=weight.name)
+    return checkpoint, with_weights(decoder, bound)
+
+
+def _serves(stored: Format, wanted: GroupedScheme) -> bool:
+    """Rounding it again would only lose accuracy, and for W8A8 the checkpoint's static scale."""
+    return (
+        isinstance(stored, GroupedFormat)
+        and stored.element == wanted.element
+        and (stored.input_rounding is None) == (wanted.activations is None)
+        and (wanted.group is None or stored.group == min(wanted.group, stored.columns))
+    )
+
+
+def _for_the_cache(model: Model, changes: Mapping[Weight, Format]) -> dict[Weight, Format] | None:
+    """A weight that is to be W8A8 or the like lies in the file as it is stored, so that it is rounded only once."""
+    held = {weight: format for weight, format in changes.items() if not isinstance(format, GroupedFormat)}
+    kept = [weight for weight in model.decoder.weights if weight not in held]
+    if not held or any(isinstance(p.format, GroupedFormat) or p.format is not w.format for w in kept for p in w.parts):
+        return None
+    return {weight: held.get(weight, weight.format) for weight in model.decoder.weights}
+
+
+def _in_format(weight: Weight, format: Format) -> Weight:
+    is_read_as_floats = format is F32 and len(weight.shape) == 1 and isinstance(weight.format, FloatFormat)
+    if is_read_as_floats or all(part.format is format for part in weight.parts):
+        return weight
+    from skerry.quantization.pieces import encoded
+
+    return encoded(weight, format)

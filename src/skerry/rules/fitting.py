@@ -1,0 +1,81 @@
+"""Finding the weights of one model that each of Skerry's own rules takes, and saying why a rule takes none."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from skerry.errors import SkerryError, nearest
+from skerry.rules.rule import Match, Rule
+from skerry.rules.spellings import HEAD, expert_modules, is_called, tied_head
+from skerry.rules.subject import Fitted, Patience, Remark, Subject
+from skerry.weights import Weight
+
+
+@dataclass(frozen=True)
+class OwnRules:
+    rules: tuple[Rule, ...] = ()
+
+    def fit(self, model: Subject | None) -> Fitted:
+        if model is None or not self.rules:
+            return Fitted(self.rules)
+        finder, fitted, remarks = _Finder(model), [], []
+        for rule in self.rules:
+            try:
+                found = finder.weights(rule.match, rule.origin)
+                if not found:
+                    remarks.append(Remark(rule.origin, f"matches nothing: {finder.reason(rule.match, rule.origin)}"))
+                    continue
+            except SkerryError as error:
+                raise SkerryError(f"The rule at {rule.origin}: {error}") from None
+            role = rule.match.role if all(weight.role == rule.match.role for weight in found) else None
+            fitted.append(replace(rule, match=Match(role=role, among=frozenset(weight.name for weight in found))))
+        return Fitted(tuple(fitted), tuple(dict.fromkeys(remarks)))
+
+
+class _Finder:
+    def __init__(self, model: Subject) -> None:
+        self._architecture, self._patience = model.architecture, Patience()
+        weights = model.decoder.weights
+        self._views = {weight: weight for weight in weights}  # from how a rule may see a weight to the weight
+        if table := tied_head(weights):
+            self._views[replace(table, name=f"{HEAD}.weight", gguf_name="output.weight", role="head")] = table
+
+    def weights(self, match: Match, origin: str) -> list[Weight]:
+        unnamed, found = replace(match, name=None, regex=None), []
+        patterns = [each for each in (Match(name=match.name), Match(regex=match.regex)) if each != Match()]
+        self._patience.check(origin)
+        for view in filter(unnamed.holds_for, self._views):
+            if match.regex:
+                self._patience.check(origin)
+            if all(is_called(view, self._architecture, pattern.fits_name) for pattern in patterns):
+                found.append(self._views[view])
+        return found
+
+    def reason(self, match: Match, origin: str) -> str:
+        views = list(self._views)
+        if match.role and not self.weights(Match(role=match.role), origin):
+            roles = dict.fromkeys(view.role for view in views)
+            return f"the model has no {match.role}. Its roles are {', '.join(roles)}."
+        if match.layers is not None and not self.weights(Match(layers=match.layers), origin):
+            return f"the model's layers are 0-{max(view.layer or 0 for view in views)}."
+        for pattern, alone in ((match.name, Match(name=match.name)), (match.regex, Match(regex=match.regex))):
+            if pattern and not self.weights(alone, origin):
+                if any(alone.fits_name(f"{each}.weight") for view in views for each in expert_modules(view)):
+                    return "a layer's experts share their settings, so a pattern must take all of them."
+                return f"no weight is called {pattern[:80]}.{nearest_name(pattern, [view.name for view in views])}"
+        if match.gguf_name and not self.weights(Match(gguf_name=match.gguf_name), origin):
+            names = [view.gguf_name for view in views]
+            return f"no weight is called {match.gguf_name[:80]}.{nearest_name(match.gguf_name, names)}"
+        return "no weight meets all of its conditions at once."
+
+
+def nearest_name(pattern: str, names: Sequence[str]) -> str:
+    """The pattern's words are compared with every run of as many words in a name."""
+    words = re.findall(r"[A-Za-z][A-Za-z0-9_]+", pattern)[:8]
+    runs: dict[str, str] = {}
+    for name in names:
+        own = [word for word in name.split(".") if not word.isdigit()]
+        for first, count in itertools.product(range(len(own)), (len(words), 1)):
+            runs.setdefault(".".join(own[first : first + count]), name)
+    return f" The nearest name is {runs[near]}." if (near := nearest(".".join(words), runs)) else ""
