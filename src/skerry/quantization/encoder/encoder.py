@@ -4,7 +4,17 @@ import numpy as np
 
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set, compile_kernel
 from skerry.errors import SkerryError
-from skerry.formats import F32, FORMATS, BlockFormat, FloatFormat, Format, GridFormat, dequantize, row_bytes
+from skerry.formats import (
+    F32,
+    FORMATS,
+    BlockFormat,
+    FloatFormat,
+    Format,
+    GridFormat,
+    GroupedFormat,
+    dequantize,
+    row_bytes,
+)
 from skerry.formats.codec import read_field
 from skerry.quantization.encoder.importance import usable_importance
 from skerry.quantization.encoder.kernel import encode
@@ -27,7 +37,6 @@ class Encoder:
         if not self._copies:
             if not isinstance(target, BlockFormat | FloatFormat | GridFormat) or target.name not in FORMATS:
                 raise SkerryError(f"{target.name} can be read but not written. Use one of {', '.join(FORMATS)}.")
-            self._largest = _largest(target)
             self._kernel = compile_kernel(isa or best_instruction_set(), encode, self._floats, target)
 
     def __call__(self, rows: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
@@ -53,14 +62,19 @@ class Encoder:
         stored = np.empty((len(rows), row_bytes(self._target, columns)), np.uint8)
         blocks = stored.size // self._target.block_bytes
         peak = np.uint32(self._kernel(rows, stored, blocks, *weighting)).view(np.float32)
-        if not np.isfinite(peak):
-            raise UnstorableError(_NOT_FINITE)
-        if peak > self._largest:
-            raise UnstorableError(
-                f"holds a value of magnitude {peak:.3g}, and {self._target.name} stores none above "
-                f"{self._largest:.3g}. Use the scheme BF16 or F32."
-            )
+        check_peak(float(peak), self._target)
         return stored
+
+
+def check_peak(peak: float, format: Format) -> None:
+    """Refuse values whose largest magnitude is NaN, or more than the format can hold."""
+    if not np.isfinite(peak):
+        raise UnstorableError(_NOT_FINITE)
+    if peak > _largest(format):
+        raise UnstorableError(
+            f"holds a value of magnitude {peak:.3g}, and {format.name} stores none above "
+            f"{_largest(format):.3g}. Use the scheme BF16 or F32."
+        )
 
 
 def _is_finite(format: Format, rows: np.ndarray) -> bool:
@@ -76,11 +90,13 @@ def _is_finite(format: Format, rows: np.ndarray) -> bool:
     return all(np.isfinite(blocks[:, offset : offset + 2].view(np.float16)).all() for offset in offsets)
 
 
-def _largest(format: BlockFormat | FloatFormat | GridFormat) -> float:
+def _largest(format: Format) -> float:
     """The magnitude up to which a format can hold any block."""
     if isinstance(format, FloatFormat):
         return format.largest
-    if isinstance(format, GridFormat):  # whose entries cannot all be at the top level
+    if isinstance(format, GroupedFormat):  # whose scales may have to pass through float16
+        steps: float = (1 << format.bits - 1) - 1
+    elif isinstance(format, GridFormat):  # whose entries cannot all be at the top level
         steps = format.unit * ((2 << format.scales.bits) - 1) * format.levels[0][1]
     elif format.dmin_offset is None:
         steps = -format.levels[0] * (format.scales.zero if format.scales else 1)

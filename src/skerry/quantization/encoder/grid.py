@@ -101,7 +101,7 @@ class SubBlock:
         place = self._placer(grid)
 
         def terms(x: Value, weight: Value) -> Iterable[tuple[Value, Value]]:
-            miss = fma(self._level(place(x)), grid.step, grid.low) - x
+            miss = fma(nearest_level(self._format.levels, place(x)), grid.step, grid.low) - x
             yield weight * miss, miss
 
         return self._sums(1, terms)[0]
@@ -110,7 +110,7 @@ class SubBlock:
         place = self._placer(grid)
         with self._k.loop(0, self._format.sub_block, _UNROLL) as first:
             for i in range(_UNROLL):
-                codes[first + i] = self._code(place(self._values[first + i])).view(u32)
+                codes[first + i] = nearest_code(self._format.levels, place(self._values[first + i])).view(u32)
 
     def _range(self) -> tuple[Value, Value]:
         values = [self._values[i] for i in range(self._format.sub_block)]
@@ -121,7 +121,7 @@ class SubBlock:
         place = self._placer(grid)
 
         def terms(x: Value, weight: Value) -> Sequence[tuple[Value, Value | None]]:
-            level = self._level(place(x))
+            level = nearest_level(self._format.levels, place(x))
             weighted = weight * level
             return (weighted, x), (weighted, level), (weighted, None)
 
@@ -150,28 +150,37 @@ class SubBlock:
         return [sum((chain.value for chain in others), one.value) for one, *others in zip(*chains, strict=True)]
 
     def _placer(self, grid: Grid) -> Callable[[Value], Value]:
-        """From a value to its place among the levels, not yet rounded."""
-        inverse, levels = divide(1.0, grid.step), self._format.levels
-        shift = -grid.low * inverse
-        return lambda x: clip(fma(x, inverse, shift) if self._has_low else x * inverse, levels[0], levels[-1])
+        return placer(self._format.levels, grid, self._has_low)
 
-    def _code(self, place: Value) -> Value:
-        levels = self._format.levels
-        if not self._format.codebook:
-            return nearest_int(place) - levels[0]
-        # Bisect the midpoints. Tables start with 0, so a lane's upper three bytes look up nothing.
-        midpoints = (0, *((below + above) // 2 - levels[0] for below, above in itertools.pairwise(levels)))
-        height, code = nearest_int(place) - levels[0], self._k.constant(i32[place.lanes], 0)
-        for bit in (8, 4, 2, 1):
-            code = where(height > self._k.isa.look_up(midpoints, code | bit).view(i32), code | bit, code)
-        return code
 
-    def _level(self, place: Value) -> Value:
-        levels = self._format.levels
-        if not self._format.codebook:
-            return rint(place)
-        heights = tuple(level - levels[0] for level in levels)
-        return (self._k.isa.look_up(heights, self._code(place)).view(i32) + levels[0]).to(f32)
+def placer(levels: Sequence[int], grid: Grid, has_low: bool) -> Callable[[Value], Value]:
+    """From a value to its place among the levels, not yet rounded."""
+    inverse = divide(1.0, grid.step)
+    shift = -grid.low * inverse
+    return lambda x: clip(fma(x, inverse, shift) if has_low else x * inverse, levels[0], levels[-1])
+
+
+def nearest_code(levels: Sequence[int], place: Value) -> Value:
+    height = nearest_int(place) - levels[0]
+    if _are_even(levels):
+        return height
+    # Bisect the midpoints. Tables start with 0, so a lane's upper three bytes look up nothing.
+    midpoints = (0, *((below + above) // 2 - levels[0] for below, above in itertools.pairwise(levels)))
+    code = place.k.constant(i32[place.lanes], 0)
+    for bit in (8, 4, 2, 1):
+        code = where(height > place.k.isa.look_up(midpoints, code | bit).view(i32), code | bit, code)
+    return code
+
+
+def nearest_level(levels: Sequence[int], place: Value) -> Value:
+    if _are_even(levels):
+        return rint(place)
+    heights = tuple(level - levels[0] for level in levels)
+    return (place.k.isa.look_up(heights, nearest_code(levels, place)).view(i32) + levels[0]).to(f32)
+
+
+def _are_even(levels: Sequence[int]) -> bool:
+    return levels[-1] - levels[0] == len(levels) - 1
 
 
 def _reaches(format: BlockFormat) -> list[tuple[float]]:

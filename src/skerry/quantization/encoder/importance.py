@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skerry.backends.cpu.vector import Pointer, fma
+from skerry.backends.cpu.vector import Pointer, Value, fma
 from skerry.formats import BlockFormat, GridFormat
 from skerry.quantization.encoder.grid import divide
 
@@ -27,5 +27,9 @@ def favour_outliers(format: BlockFormat | GridFormat, tile: Pointer, importance:
             squares = fma(x, x, squares)
         per_mean_square = divide(float(len(values)), squares)
         for i, x in enumerate(values):
-            square = x * x * per_mean_square
-            importance[first + i] = fma(square, square, _BASE)
+            importance[first + i] = outlier_importance(x, per_mean_square)
+
+
+def outlier_importance(x: Value, per_mean_square: Value) -> Value:
+    square = x * x * per_mean_square
+    return fma(square, square, _BASE)
