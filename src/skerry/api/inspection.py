@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from skerry.api.capacity import place, state_bytes_per_sequence
+from skerry.api.choices import DeviceMemory, DumpChoice, FormatChoice, device_memory, dump_choices, format_choices
 from skerry.api.load_options import LoadOptions, Source, spread
-from skerry.api.reformatting import format_changes
+from skerry.api.reformatting import changed_sizes, format_changes
 from skerry.api.sources import Opened, open_with_options
-from skerry.formats import Format, row_bytes
+from skerry.formats import Format
 from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.ops import NgramTable
 from skerry.planning.placement import Choice
+from skerry.rules import Remark
 from skerry.weights import Weight
 
 
@@ -53,12 +55,17 @@ class Inspection:
     full_context_memory_bytes: int
     available_memory_bytes: int | None
     weights: list[WeightGroup]
+    formats: list[FormatChoice]
     placement: list[Choice]
+    devices: list[DeviceMemory]
+    dumps: list[DumpChoice]
+    idle_rules: list[Remark]
+    refusal: str | None  # why `load` would not fit, and what would
 
 
 @spread(LoadOptions)
 def inspect(model: Source, options: LoadOptions) -> Inspection:
-    """Takes `load`'s options. With a scheme it shows what quantizing would give, and quantizes nothing."""
+    """Takes `load`'s options. With a scheme or rules it shows what quantizing would give, and quantizes nothing."""
     return inspect_opened(open_with_options(model, options))
 
 
@@ -67,7 +74,7 @@ def inspect_opened(request: Opened) -> Inspection:
     decoder = with_cache_format(opened.decoder, request.kv)
     changes = format_changes(opened, scheme, request.rules)
     plan = {weight: changes.get(weight, weight.format) for weight in decoder.weights}
-    sizes = {weight: row_bytes(format, weight.size) for weight, format in plan.items()}
+    sizes = {weight: weight.nbytes for weight in plan} | changed_sizes(changes)
     shares = _shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
     loaded_bytes = sum(size for weight, size in sizes.items() if not weight.stays_in_file)
@@ -101,7 +108,12 @@ def inspect_opened(request: Opened) -> Inspection:
         full_context_memory_bytes=memory_bytes + context * decoder.cache_bytes_per_token,
         available_memory_bytes=None if None in memories else sum(filter(None, memories)),
         weights=_groups(plan, sizes),
+        formats=format_choices(opened, scheme, rules, plan, sizes),
         placement=list(placement.choices),
+        devices=[device_memory(share, context) for share in placement.shares],
+        dumps=dump_choices(decoder.weights, rules),
+        idle_rules=list(request.remarks),
+        refusal=placement.refusal,
     )
 
 

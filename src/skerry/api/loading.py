@@ -6,7 +6,7 @@ from skerry.api.capacity import place
 from skerry.api.dumps import Dumps
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.model import Model
-from skerry.api.reformatting import reformatted
+from skerry.api.reformatting import changed_sizes, format_changes, reformatted
 from skerry.api.sources import Opened, open_with_options, warn_of
 from skerry.backends.starting import start
 from skerry.engine import Engine
@@ -51,8 +51,11 @@ class Prepared:
     def start(self) -> Model:
         opened = self.opened
         rules, threads, folder = opened.rules, opened.device.threads, None
-        opened.device.hardware(rules)  # an absent device is refused before the slow part
-        checkpoint, decoder = reformatted(opened.stored, opened.scheme, rules, threads)
+        checkpoint, decoder = opened.stored.checkpoint, opened.stored.decoder
+        if changes := format_changes(opened.stored, opened.scheme, rules):
+            planned = with_cache_format(decoder, opened.kv)  # what cannot run is refused before the slow part
+            plan_limits(place(planned, checkpoint, opened.device, rules, opened.asked_context, changed_sizes(changes)))
+            checkpoint, decoder = reformatted(opened, changes)
         dumps = Dumps(with_cache_format(decoder, opened.kv), rules)
         placement = place(dumps.decoder, checkpoint, opened.device, rules, opened.asked_context)
         limits = plan_limits(placement, opened.prefix_bytes)

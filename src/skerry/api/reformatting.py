@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from skerry.api.sources import open_model
+from skerry.api.sources import Opened, open_model
 from skerry.checkpoints import Checkpoint
-from skerry.formats import F32, FloatFormat, Format, GroupedFormat, GroupedScheme
+from skerry.formats import F32, FloatFormat, Format, GroupedFormat, GroupedScheme, row_bytes
 from skerry.layers.decoder import Decoder
 from skerry.layers.rebuilding import with_weights
 from skerry.models import Model
@@ -16,7 +16,9 @@ from skerry.weights import Weight
 
 def format_changes(model: Model, scheme: str | None, rules: Sequence[Rule]) -> dict[Weight, Format]:
     """The weights that are not stored as the plan has them, and their new formats."""
-    changes = {}
+    changes: dict[Weight, Format] = {}
+    if scheme is None and not any(rule.format for rule in rules):
+        return changes
     for weight, wanted in plan_formats(model, scheme, rules).items():
         if not isinstance(wanted, GroupedScheme):
             if wanted is not weight.format:
@@ -31,21 +33,22 @@ def format_changes(model: Model, scheme: str | None, rules: Sequence[Rule]) -> d
     return changes
 
 
-def reformatted(model: Model, scheme: str | None, rules: Sequence[Rule], threads: int) -> tuple[Checkpoint, Decoder]:
+def changed_sizes(changes: Mapping[Weight, Format]) -> dict[Weight, int]:
+    return {weight: row_bytes(format, weight.size) for weight, format in changes.items()}
+
+
+def reformatted(opened: Opened, changes: Mapping[Weight, Format]) -> tuple[Checkpoint, Decoder]:
     """What a GGUF file can hold is quantized once, into the cache. The rest is rounded as the backend reads it.
 
-    The weights keep the names that they have in `model`, so that the same rules apply to them.
+    The weights keep the names that they have in the stored model, so that the same rules apply to them.
     """
-    by_rules = any(rule.format for rule in rules)
-    if scheme is None and not by_rules:
-        return model.checkpoint, model.decoder
-    changes = format_changes(model, scheme, rules)
+    model, scheme = opened.stored, None if any(rule.format for rule in opened.rules) else opened.scheme
     checkpoint, copies = model.checkpoint, {weight: weight for weight in model.decoder.weights}
     decoder = model.decoder
     if plan := _for_the_cache(model, changes):
         from skerry.quantization import cached_quantization
 
-        path = cached_quantization(model, plan if by_rules or scheme is None else scheme, threads)
+        path = cached_quantization(model, scheme or plan, opened.device.threads)
         if path != checkpoint.path:
             cached = open_model(path)
             by_name = {weight.gguf_name: weight for weight in cached.decoder.weights}

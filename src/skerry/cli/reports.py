@@ -22,11 +22,12 @@ def show_json(result: Any) -> None:
     print(json.dumps(asdict(result), indent=2), flush=True)
 
 
-def show_table(rows: Sequence[Sequence[object]], left_columns: int = 2) -> None:
+def show_table(rows: Sequence[Sequence[object]], left_columns: int = 2, ends_in_words: bool = False) -> None:
     cells = [[visible(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    left = {*range(left_columns), *[len(widths) - 1] * ends_in_words}
     for row in cells:
-        padded = [cell.ljust(widths[i]) if i < left_columns else cell.rjust(widths[i]) for i, cell in enumerate(row)]
+        padded = [cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row)]
         print("  ".join(padded).rstrip(), flush=True)
 
 
@@ -40,7 +41,14 @@ def show_quantization(summary: Summary) -> None:
 def show_inspection(model: Inspection) -> None:
     experts = f", {model.active_experts} of {model.experts} experts active" if model.experts else ""
     available = f", of {size_text(model.available_memory_bytes)}" if model.available_memory_bytes else ""
-    stored = f"planned as {model.scheme}" if model.scheme else "as stored"
+    by_rules = any(choice.rule for choice in model.formats)
+    stored = (
+        f"planned as {model.scheme}{' with rules' * by_rules}"
+        if model.scheme
+        else "planned by the rules"
+        if by_rules
+        else "as stored"
+    )
     context = f"{model.context:,} tokens" if model.context else "none: the weights do not fit in memory"
     if model.context != model.trained_context:
         context += f" (made for {model.trained_context:,})"
@@ -66,6 +74,32 @@ def show_inspection(model: Inspection) -> None:
     print()
     groups = [(g.role, g.format, g.tensors, f"{g.parameters:,}", size_text(g.bytes)) for g in model.weights]
     show_table([("role", "format", "tensors", "parameters", "size"), *groups])
+    _show_plan(model)
+
+
+def _show_plan(model: Inspection) -> None:
+    ruled = [(c.role, c.layers, c.format, c.tensors, size_text(c.bytes), c.reason) for c in model.formats if c.rule]
+    placed = [(c.part, c.layers, c.device, c.prompt_device, size_text(c.bytes), c.reason) for c in model.placement]
+    memory = [
+        (
+            d.device,
+            *(size_text(size) for size in (d.weight_bytes, d.working_bytes, d.full_context_bytes)),
+            "unknown" if d.available_bytes is None else size_text(d.available_bytes),
+        )
+        for d in model.devices
+    ]
+    dumps = [(c.role, c.layers, c.folder, c.rule) for c in model.dumps]
+    for heading, rows, left_columns, ends_in_words in (
+        (("role", "layers", "format", "tensors", "size", "rule"), ruled, 3, True),
+        (("part", "layers", "generates on", "prompts on", "size", "why"), placed, 4, True),
+        (("device", "weights", "working", "with a full context", "available"), memory, 1, False),
+        (("dumped", "layers", "folder", "rule"), dumps, 3, True),
+    ):
+        if rows:
+            print()
+            show_table([heading, *rows], left_columns, ends_in_words)
+    if notes := [*map(str, model.idle_rules), *filter(None, [model.refusal])]:
+        print("", *map(visible, notes), sep="\n", flush=True)
 
 
 def show_evaluation(result: Evaluation) -> None:
