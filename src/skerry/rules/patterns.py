@@ -16,7 +16,7 @@ _MOST_REPEATS = 10_000  # the compiler writes counted repeats out, and nested on
 def compiled(pattern: str) -> Any:
     import regex  # unlike `re`, it can stop a search
 
-    counts = (max(int(count[:9]), 1) for count in re.findall(r"\{([0-9]+)", re.sub(r"\s", "", pattern)))
+    counts = (int(count[:9]) for count in re.findall(r"\{0*([1-9][0-9]*)", re.sub(r"\s", "", pattern)))
     if len(pattern) > LONGEST_PATTERN or math.prod(counts) > _MOST_REPEATS:
         raise SkerryError(
             f"A regular expression may have {LONGEST_PATTERN} characters, and its repeat counts may multiply to "
