@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import gguf
 import numpy as np
 
-from skerry.checkpoints.atomic import atomic_files
+from skerry.checkpoints.atomic import atomic_files, write_behind
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.checkpoints.gguf_header import ALIGNMENT_KEY, StringArray, read_header
 from skerry.checkpoints.gguf_names import split_names
@@ -146,7 +146,10 @@ def _pad(file: BinaryIO) -> None:
 
 
 def _write_tensor(file: BinaryIO, tensor: PlannedTensor) -> None:
-    written = sum(file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data) for piece in tensor.produce())
+    written = 0
+    for piece in tensor.produce():
+        written += file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+        write_behind(file, piece.nbytes)
     if written != tensor.nbytes or tensor.shape[-1] % tensor.format.block:
         raise ValueError(f"{tensor.name}: {written} bytes do not make a {tensor.format.name} {list(tensor.shape)}")
     _pad(file)

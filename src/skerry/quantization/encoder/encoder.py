@@ -18,6 +18,7 @@ from skerry.formats import (
 from skerry.formats.codec import read_field
 from skerry.quantization.encoder.importance import usable_importance
 from skerry.quantization.encoder.kernel import encode
+from skerry.quantization.encoder.search import suits_brief_search
 
 
 class UnstorableError(SkerryError):
@@ -37,7 +38,7 @@ class Encoder:
         if not self._copies:
             if not isinstance(target, BlockFormat | FloatFormat | GridFormat) or target.name not in FORMATS:
                 raise SkerryError(f"{target.name} can be read but not written. Use one of {', '.join(FORMATS)}.")
-            self._kernel = compile_kernel(isa or best_instruction_set(), encode, self._floats, target)
+            self._isa, self._written = isa or best_instruction_set(), target
 
     def __call__(self, rows: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
         """uint8 [rows, source row bytes] to uint8 [rows, target row bytes].
@@ -59,9 +60,11 @@ class Encoder:
             raise ValueError(f"an importance of shape {importance.shape} does not suit rows of {columns}")
         by_column = None if importance is None else usable_importance(importance)
         weighting = () if by_column is None else (by_column, columns // self._target.block)
+        brief = by_column is None and suits_brief_search(self._target)
+        kernel = compile_kernel(self._isa, encode, self._floats, self._written, brief)
         stored = np.empty((len(rows), row_bytes(self._target, columns)), np.uint8)
         blocks = stored.size // self._target.block_bytes
-        peak = np.uint32(self._kernel(rows, stored, blocks, *weighting)).view(np.float32)
+        peak = np.uint32(kernel(rows, stored, blocks, *weighting)).view(np.float32)
         check_peak(float(peak), self._target)
         return stored
 

@@ -74,8 +74,11 @@ class SubBlock:
         self._has_low = format.dmin_offset is not None
         self._zero = self._k.constant(values.element, 0)
 
-    def fit(self) -> tuple[Grid, Value]:
-        """The best grid that the search finds, with its step and low unrounded, and the mean of the levels used."""
+    def fit(self, brief: bool = False) -> tuple[Grid, Value]:
+        """The best grid that the search finds, with its step and low unrounded, and the mean of the levels used.
+
+        A brief search, for evenly spaced levels, takes half the time and leaves a few percent more squared error.
+        """
         smallest, largest = self._range()
         total, moment = self._sums(2, lambda x, weight: ((weight, None), (weight, x)))
         best = Best(self._k, 3)
@@ -85,14 +88,14 @@ class SubBlock:
 
         if self._has_low:
             smallest = minimum(smallest, 0.0) if self._format.mins else smallest
-            with each(self._k, _spans(self._format)) as (bottom, top):
+            with each(self._k, _spans(self._format, brief)) as (bottom, top):
                 step = (largest - smallest) / (top - bottom)
                 refit(Grid(step, smallest - step * bottom))
-            with self._k.loop(2):
+            with self._k.loop(1 if brief else 2):
                 refit(Grid(*best.values[:2]))
         else:
             extreme = where(largest > -smallest, largest, smallest)
-            with each(self._k, _reaches(self._format)) as (reach,):
+            with each(self._k, _reaches(self._format, brief)) as (reach,):
                 refit(Grid(extreme / reach, self._zero))
         step, low, mean_level = best.values
         return Grid(step, low), mean_level
@@ -183,11 +186,13 @@ def _are_even(levels: Sequence[int]) -> bool:
     return levels[-1] - levels[0] == len(levels) - 1
 
 
-def _reaches(format: BlockFormat) -> list[tuple[float]]:
+def _reaches(format: BlockFormat, brief: bool) -> list[tuple[float]]:
     """Where to try the value of greatest magnitude: around either end of the levels, and further in on fine grids."""
     levels = format.levels
     if len(levels) > 64:
-        return [(float(reach),) for reach in levels[:4]]
+        return [(float(reach),) for reach in levels[: 3 if brief else 4]]
+    if brief:
+        return [(levels[0] + gaps,) for gaps in (-0.35, 0.2, 0.75)]
     inward = 0.5 + len(levels) / 12
     ends = ((levels[0], levels[1], 10), (levels[-1], levels[-2], 6 if format.codebook or len(levels) <= 16 else 0))
     return [
@@ -197,8 +202,10 @@ def _reaches(format: BlockFormat) -> list[tuple[float]]:
     ]
 
 
-def _spans(format: BlockFormat) -> list[tuple[float, float]]:
+def _spans(format: BlockFormat, brief: bool) -> list[tuple[float, float]]:
     """Where to try the smallest and the largest value."""
     top = format.levels[-1]
+    if brief:
+        return [(shift, top + shift) for shift in (-0.25, 0.25)]
     insets = np.linspace(-0.45, 0.15 + top / 30, 4).tolist()
     return [(below, top - above) for below, above in itertools.product(insets, insets)]
