@@ -156,6 +156,7 @@ def test_patterns_reach_weights_by_the_names_that_checkpoints_use(tiny, rule_fil
         ("name: '*q_porj*'", "The nearest name is model.layers.0.self_attn.q_proj.weight"),
         ("gguf_name: 'blk.*.atn_v.weight'", "The nearest name is blk.0.attn_v.weight"),
         ("role: shared_expert", "the model has no shared_expert"),
+        ("name: 'model.layers.7.*'", "layers are 0-2"),
         ("layers: 9-", "layers are 0-2"),
         ("name: '*.experts.3.*'", "must take all of them"),
         ("role: head, layers: 0", "all of its conditions"),

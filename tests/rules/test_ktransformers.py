@@ -57,7 +57,7 @@ def test_class_tests_agree_with_transformers_modules(tiny, variant):
     modules = {
         name: module
         for name, module in source.reference.named_modules()
-        if not name.endswith(("act_fn", ".gate", ".experts", "in_proj_ba"))
+        if not name.endswith(("act_fn", ".gate", ".experts"))
     }
     assert modules.keys() <= tree.modules.keys()
     for kind in {type(module) for module in modules.values()}:

@@ -65,6 +65,11 @@ def test_a_broad_rule_passes_over_what_it_does_not_suit(tiny, rule_file):
     assert ("router", True, "Q8_0") in planned(model, after, "Q4_0")
 
 
+def test_a_format_that_cannot_be_written_keeps_what_is_stored_so(rule_file):
+    found = planned(load(FIXTURES / "mxfp4"), rule_file("- {match: {}, format: MXFP4}\n- {match: {}, format: Q8_0}"))
+    assert {role for role, _, format in found if format == "MXFP4"} == {"expert"} and ("head", True, "Q8_0") in found
+
+
 def test_formats_that_gguf_holds_are_cached_by_their_plan(tiny, rule_file, own_cache):
     source, text = tiny("granite"), "- {match: {role: expert, layers: %d}, format: Q8_0}"
 

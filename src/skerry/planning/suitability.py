@@ -1,6 +1,6 @@
 """Which of the weights that a rule matches should take its format, so that a broad rule does what its author meant."""
 
-from skerry.formats import F32, GroupedScheme
+from skerry.formats import F32, FORMATS, GroupedScheme
 from skerry.layers.decoder import Decoder, find
 from skerry.ops import Linear, NgramTable
 from skerry.ops.attention import LatentHeads
@@ -26,6 +26,8 @@ class Suitability:
         matched = [weight for weight in self._weights if rule.match.holds_for(weight)]
         if rule.format is F32:
             return matched
+        if not isinstance(rule.format, GroupedScheme) and rule.format.name not in FORMATS:  # it cannot be written
+            return [weight for weight in matched if all(part.format is rule.format for part in weight.parts)]
         able = self._products if isinstance(rule.format, GroupedScheme) else self._matrices
         matched = [weight for weight in matched if weight in able]
         return [weight for weight in matched if weight.role != "router"] or matched

@@ -73,6 +73,10 @@ class _Finder:
 def nearest_name(pattern: str, names: Sequence[str]) -> str:
     """The pattern's words are compared with every run of as many words in a name."""
     words = re.findall(r"[A-Za-z][A-Za-z0-9_]+", pattern)[:8]
+    known = {word for name in names for word in name.split(".")}
+    layers = [int(found[1]) for name in names if (found := re.match(r"(?:model\.layers|blk)\.([0-9]+)", name))]
+    if layers and known.issuperset(words) and re.search(r"(layers|blk)[^A-Za-z]*[0-9]", pattern):
+        return f" The model's layers are 0-{max(layers)}."
     runs: dict[str, str] = {}
     for name in names:
         own = [word for word in name.split(".") if not word.isdigit()]

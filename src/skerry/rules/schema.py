@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from skerry.errors import did_you_mean
-from skerry.formats import format_named
+from skerry.formats import GGUF_FORMATS, format_named
 from skerry.rules.devices import device_named, mapped_device
 from skerry.rules.document import Node
 from skerry.rules.layer_ranges import Layers
@@ -39,7 +39,7 @@ def _rules(node: Node, device_map: Mapping[str, str]) -> Iterator[Rule]:
     if format := given.get("format"):
         name = format.text("format")
         with format.blamed():
-            settings["format"] = format_named(name)
+            settings["format"] = GGUF_FORMATS.get(name.strip().upper()) or format_named(name)
     devices = {key: read_device(value, key, device_map) for key, value in given.items() if key.endswith("device")}
     for key in ("generate_device", "prefill_device"):
         settings[key] = devices.get(key, devices.get("device"))
