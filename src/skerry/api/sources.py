@@ -59,7 +59,7 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
     device = replace(device, memory=memory, gpu_memory=gpu_memory)
     stored = open_model(source)
     check_context(stored.decoder, context)
-    fitted, kv = fit_rules(rule_file, stored), options.kv.lower()
+    fitted, kv = _fitted(rule_file, stored), options.kv.lower()
     return Opened(stored, scheme, fitted.rules, fitted.remarks, kv, context, device, prefix_bytes, persisted_bytes)
 
 
@@ -71,6 +71,13 @@ def open_rules(path: Source | None, device_map: Mapping[str, str] = MappingProxy
 
 
 def fit_rules(rule_file: RuleFile | None, model: Model) -> Fitted:
+    """Warns of the rules that do nothing."""
+    fitted = _fitted(rule_file, model)
+    warn_of(fitted.remarks)
+    return fitted
+
+
+def _fitted(rule_file: RuleFile | None, model: Model) -> Fitted:
     if rule_file is None:
         return Fitted()
     fitted = rule_file.fit(model)
