@@ -10,8 +10,8 @@ from skerry.checkpoints.safetensors_header import read_tensors
 from skerry.errors import SkerryError
 
 CONFIG = "config.json"
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_QUANTIZATION_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+QUANTIZATION_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
 
 
 def _loose_safetensors(files: Collection[str]) -> list[str]:
@@ -19,14 +19,14 @@ def _loose_safetensors(files: Collection[str]) -> list[str]:
 
 
 def holds_safetensors(files: Collection[str]) -> bool:
-    return CONFIG in files and (_INDEX in files or bool(_loose_safetensors(files)))
+    return CONFIG in files and (INDEX in files or bool(_loose_safetensors(files)))
 
 
 def not_a_model(place: object, files: Collection[str]) -> SkerryError:
     """Why a folder or repository that has neither kind of checkpoint cannot be opened."""
     if "adapter_config.json" in files:
         return SkerryError(f"{place} holds an adapter, not a whole model. Merge it into its base model first.")
-    if _INDEX in files or _loose_safetensors(files):
+    if INDEX in files or _loose_safetensors(files):
         return SkerryError(f"{place} has safetensors weights but no {CONFIG}. Put the model's {CONFIG} beside them.")
     if any(name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin" for name in files):
         return SkerryError(
@@ -34,14 +34,14 @@ def not_a_model(place: object, files: Collection[str]) -> SkerryError:
             "Convert them to safetensors, or use a GGUF file."
         )
     return SkerryError(
-        f"{place} holds no model weights. Expected {CONFIG} with {_SINGLE} or its shards, or a GGUF file."
+        f"{place} holds no model weights. Expected {CONFIG} with {SINGLE} or its shards, or a GGUF file."
     )
 
 
 def read_config(files: Collection[str], locate: Callable[[str], Path]) -> dict[str, Any]:
     """config.json, with a quantization_config even where the quantizer left that in a file of its own."""
     config = read_json(locate(CONFIG))
-    for name, method in _QUANTIZATION_FILES:
+    for name, method in QUANTIZATION_FILES:
         if name in files and not config.get("quantization_config"):
             config["quantization_config"] = {"quant_method": method} | read_json(locate(name))
     return config
@@ -61,16 +61,16 @@ def _read_index(path: Path) -> dict[str, str]:
 
 def weight_files(place: object, files: Collection[str], locate: Callable[[str], Path]) -> dict[str, list[str]]:
     """The safetensors files that make up the model, each with the tensors that the index expects in it."""
-    if _SINGLE in files:  # transformers, too, prefers this to an index
-        return {_SINGLE: []}
-    if _INDEX in files:
+    if SINGLE in files:  # transformers, too, prefers this to an index
+        return {SINGLE: []}
+    if INDEX in files:
         expected: dict[str, list[str]] = {}
-        for tensor, shard in _read_index(locate(_INDEX)).items():
+        for tensor, shard in _read_index(locate(INDEX)).items():
             expected.setdefault(shard, []).append(tensor)
         return dict(sorted(expected.items()))
     loose = _loose_safetensors(files)
     if len(loose) > 1 or "-of-" in loose[0]:
-        raise SkerryError(f"{place} has safetensors shards but no {_INDEX}. Put the model's index beside them.")
+        raise SkerryError(f"{place} has safetensors shards but no {INDEX}. Put the model's index beside them.")
     return {loose[0]: []}
 
 
@@ -83,5 +83,5 @@ def open_huggingface(folder: Path, files: Collection[str]) -> Checkpoint:
             raise SkerryError(f"{folder / name} is missing. Download all of the model's weights into that folder.")
         add_shard(tensors, read_tensors(folder / name))
         if absent := [tensor for tensor in expected if tensor not in tensors]:
-            raise damaged(folder / name, f"it lacks tensor {absent[0]!r}, which {_INDEX} places in it")
+            raise damaged(folder / name, f"it lacks tensor {absent[0]!r}, which {INDEX} places in it")
     return Checkpoint("huggingface", folder, config, tensors)

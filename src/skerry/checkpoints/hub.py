@@ -27,6 +27,26 @@ _TEXT_FILES = (
     "chat_template.json",
 )
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "tiktoken.model")
+_BESIDE_A_MODEL = (
+    *_TEXT_FILES,
+    *_OLDER_VOCABULARIES,
+    "additional_chat_templates/*.jinja",
+    *("*processor_config.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
+    *("licen[cs]e*", "notice*", "copying*", "use_policy*"),
+)
+CARD = "README.md"
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file belongs with any copy of a model: a tokenizer, a template, a licence and so on."""
+    return any(fnmatch(name.lower(), each) and name.count("/") == each.count("/") for each in _BESIDE_A_MODEL)
+
+
+def fetch_companions(repository: str, snapshot: Path) -> None:
+    """The model card, and the companions that running a downloaded model did without."""
+    for name in sorted(HubCache(repository).listed_snapshots().get(snapshot, ())):
+        if (name == CARD or is_companion(name)) and not (snapshot / name).exists():
+            hub_client.download(repository, snapshot.name, name)
 
 
 def _text_files(files: Collection[str]) -> list[str]:

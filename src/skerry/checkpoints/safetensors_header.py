@@ -23,7 +23,8 @@ _RAW_TYPES = (
     RawType("F8_E4M3", 1, "float8_e4m3fn", 448),
     RawType("F8_E8M0", 1, "float8_e8m0fnu", 2.0**127),
 )
-_DTYPES = MappingProxyType({format.name: format for format in (F32, F16, BF16, *_RAW_TYPES)})
+DTYPES = MappingProxyType({format.name: format for format in (F32, F16, BF16, *_RAW_TYPES)})
+NOTES = "__metadata__"
 _MAX_DIMENSIONS = 8
 
 
@@ -36,12 +37,12 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
             shape
         ) <= _MAX_DIMENSIONS and _are_sizes([*shape, begin, end]):
-            if dtype not in _DTYPES:
+            if dtype not in DTYPES:
                 raise SkerryError(
                     f"{path} stores tensor {name!r} as {dtype}, which is not supported. "
-                    f"Use a GGUF file, or weights with only these types: {', '.join(_DTYPES)}."
+                    f"Use a GGUF file, or weights with only these types: {', '.join(DTYPES)}."
                 )
-            tensor = StoredTensor(name, _DTYPES[dtype], tuple(shape) or (1,), path, data_start + begin)
+            tensor = StoredTensor(name, DTYPES[dtype], tuple(shape) or (1,), path, data_start + begin)
             check_shape(tensor)
             if tensor.nbytes != end - begin:
                 raise damaged(path, f"tensor {name!r} has {end - begin:,} bytes, which is wrong for {dtype} {shape}")
@@ -49,14 +50,24 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
     raise damaged(path, f"tensor {name!r} has no valid dtype, shape and offsets")
 
 
-def read_tensors(path: Path) -> list[StoredTensor]:
-    """A scalar is given the shape [1]."""
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     with mapped(path) as data:
         size, data_start = len(data), 8 + int.from_bytes(data[:8], "little")
         if data_start > size:
             raise truncated(path, f"it has {size:,} bytes, but its safetensors header claims {data_start:,}")
         if data_start > MAX_HEADER_BYTES:
             raise damaged(path, f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
-        header = parse_json(path, data[8:data_start], unique_keys=True)
-    tensors = [_tensor(path, name, entry, data_start) for name, entry in header.items() if name != "__metadata__"]
+        return parse_json(path, data[8:data_start], unique_keys=True), data_start
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """What the file's writer says about it."""
+    notes = _read_header(path)[0].get(NOTES)
+    return notes if isinstance(notes, dict) else {}
+
+
+def read_tensors(path: Path) -> list[StoredTensor]:
+    """A scalar is given the shape [1]."""
+    header, data_start = _read_header(path)
+    tensors = [_tensor(path, name, entry, data_start) for name, entry in header.items() if name != NOTES]
     return checked_extents(path, tensors)

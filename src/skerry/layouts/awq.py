@@ -47,6 +47,12 @@ def _convert(modules: Modules, name: str, schemes: Schemes) -> None:
     modules.add(f"{name}.weight", codes, format, (8 * words, columns), read)
 
 
+def packed_outputs(streams: np.ndarray) -> np.ndarray:
+    """The reverse of reading: uint32 [outputs, words] with eight inputs in a word, to [inputs, outputs / 8]."""
+    by_nibble = streams.reshape(-1, 8, streams.shape[1])[:, np.argsort(_NIBBLE_OF_OUTPUT)]
+    return _streams(by_nibble.reshape(streams.shape))
+
+
 def _streams(stored: np.ndarray) -> np.ndarray:
     """[inputs, words] to a row for each nibble of each word, with eight inputs in a word.
 

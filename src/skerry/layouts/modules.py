@@ -118,6 +118,13 @@ def unpacked(words: np.ndarray, bits: int, first: int, stop: int) -> np.ndarray:
     return elements.T
 
 
+def packed(elements: np.ndarray, bits: int) -> np.ndarray:
+    """Each row of uint8 as a stream of bits, filled up to whole uint32 words."""
+    planes = np.unpackbits(elements[..., None], -1, bits, "little").reshape(len(elements), -1)
+    stream = np.packbits(np.pad(planes, ((0, 0), (0, -planes.shape[1] % 32))), -1, "little")
+    return np.ascontiguousarray(stream).view(np.uint32)
+
+
 def column_groups(g_idx: StoredTensor | None, group: int) -> Callable[[], np.ndarray] | None:
     """What reads the group of each column, or None if the groups are in order."""
     if g_idx is None:

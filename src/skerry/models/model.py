@@ -14,9 +14,9 @@ from skerry.models.builder import Builder
 from skerry.models.registry import find_architecture
 from skerry.models.rope import DIVISORS_TENSOR, gguf_rope_type
 from skerry.models.settings import TABLE, TEXT, Setting, Settings
-from skerry.models.tensors import Tensors
+from skerry.models.tensors import Origin, Tensors
 from skerry.rules import Rule
-from skerry.weights import Weight, picked_columns
+from skerry.weights import Part, Weight, picked_columns
 
 if TYPE_CHECKING:
     import gguf
@@ -32,6 +32,7 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, settings: Settings) -> None:
         self.checkpoint = checkpoint
         self.architecture = architecture.model_type
+        self.experts_stay_fused = architecture.experts_stay_fused
         self._gguf_name = architecture.gguf_name
         self._builder = Builder(architecture, settings, Tensors(checkpoint, architecture.skipped))
         self.decoder = architecture.build(self._builder)
@@ -93,6 +94,18 @@ class Model:
         """
         columns = self.gguf_columns(weight)
         return rounded if columns is None else _with_columns(rounded, np.argsort(columns))
+
+    @property
+    def stored_tensors(self) -> Mapping[str, Part]:
+        """All of the checkpoint's, whether or not the decoder uses them, with a quantized module as one `X.weight`."""
+        return self._builder.tensors.in_files
+
+    def origin(self, weight: Weight) -> Origin:
+        return self._builder.tensors.origins[weight]
+
+    def is_stored_less_one(self, weight: Weight) -> bool:
+        """Whether the checkpoint has this norm as w, for a weight of 1 + w."""
+        return weight in self._builder.stored_less_one and self.checkpoint.kind != "gguf"
 
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         """The float32 tensors that a GGUF file holds besides the decoder's weights."""

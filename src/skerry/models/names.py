@@ -28,6 +28,7 @@ class Name:
     also: tuple[str | Half, ...] = ()
     aliases: tuple[str, ...] = ()  # other Hugging Face names of the module
     gguf_also: tuple[str | Half, ...] = ()  # as `also`, for GGUF files
+    each_expert: str | None = None  # the name that readers of quantized folders want, with `{expert}` in it
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,11 @@ POST_ATTENTION_NORM = Name("post_attention_layernorm", "post_attention_norm", "n
 
 
 def expert_names(
-    module: str, *aliases: str, gate_up: str = "experts.gate_up_proj.weight", down: str = "experts.down_proj.weight"
+    module: str,
+    *aliases: str,
+    gate_up: str = "experts.gate_up_proj.weight",
+    down: str = "experts.down_proj.weight",
+    published_numbered: bool = False,
 ) -> FeedforwardNames:
     """The experts in `module`: fused under the given names or under transformers' own, or stored one by one."""
     modules = (module, *aliases)
@@ -65,7 +70,9 @@ def expert_names(
         one_by_one = (f"{m}.experts.{{expert}}.{way}.weight" for m in modules for way in (f"{part}_proj", numbered))
         # The first files of Mixtral have a tensor for each expert.
         in_gguf: tuple[str | Half, ...] = (*gguf_fused, f"ffn_{part}.{{expert}}.weight")
-        return Name(f"{module}.experts.{part}_proj", f"ffn_{part}_exps", "expert", (*fused, *one_by_one), (), in_gguf)
+        each = f"{module}.experts.{{expert}}.{numbered if published_numbered else f'{part}_proj'}"
+        also = (*fused, *one_by_one)
+        return Name(f"{module}.experts.{part}_proj", f"ffn_{part}_exps", "expert", also, (), in_gguf, each)
 
     def half(part: str, numbered: str, index: int) -> Name:
         fused = (Half(f"{m}.{tensor}", index) for m in modules for tensor in (gate_up, "experts.gate_up_proj"))
@@ -102,4 +109,4 @@ SHARED_EXPERT_GATE = Name("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "route
 
 # Mixtral's block, which transformers renames as it loads.
 SPARSE_ROUTER = Name("block_sparse_moe.gate", "ffn_gate_inp", "router", aliases=("mlp.gate",))
-SPARSE_EXPERTS = expert_names("block_sparse_moe", "mlp")
+SPARSE_EXPERTS = expert_names("block_sparse_moe", "mlp", published_numbered=True)

@@ -1,9 +1,12 @@
 """Finding a model's weights among a checkpoint's tensors, with every shape checked and every tensor accounted for."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NoReturn
+
+import numpy as np
 
 from skerry.checkpoints.checkpoint import Checkpoint, StoredTensor
 from skerry.errors import SkerryError
@@ -20,6 +23,14 @@ _NEVER_USED = (
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # where a multimodal model keeps its text
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a weight is read from."""
+
+    name: Name
+    tensors: tuple[str, ...]  # as the checkpoint names them, with a quantized module as one `X.weight`
+
+
 class Tensors:
     """Without a checkpoint, weights come back with no parts: that checks a config before its weights download."""
 
@@ -27,10 +38,14 @@ class Tensors:
         self._checkpoint = checkpoint
         self._is_gguf = checkpoint is not None and checkpoint.kind == "gguf"
         self._skipped = [*_NEVER_USED, *skipped]
-        self._used: set[str] = set()
+        self._used: list[str] = []
         self._stored: dict[str, Part] = {}
-        for name, part in plain_tensors(checkpoint).items() if checkpoint else ():
-            plain = _WRAPPER.sub("", name) if "language_model." in name else name
+        self._wrapped: dict[str, str] = {}
+        self.in_files = plain_tensors(checkpoint) if checkpoint else {}
+        self.origins: dict[Weight, Origin] = {}
+        for name, part in self.in_files.items():
+            plain = unwrapped(name)
+            self._wrapped[plain] = name
             if self._stored.setdefault(plain, part) is not part:
                 self._refuse(f"{name} and {self._stored[plain].name} are the same weight")
 
@@ -69,13 +84,16 @@ class Tensors:
         suffix: str = "weight",
     ) -> Weight:
         """As `derived`, from any tensors: `make` gets them with `parts`. A GGUF that has the weight does without it."""
+        earlier = len(self._used)
         if self._checkpoint is None:
             parts: Iterable[Part] = ()
         elif self._is_gguf and self.has(name, layer, suffix):
             parts = self.parts(name, layer, shape, suffix)
         else:
             parts = make()
-        return Weight(*_full_names(name, layer, suffix), name.role, layer, shape, tuple(parts))
+        weight = Weight(*_full_names(name, layer, suffix), name.role, layer, shape, tuple(parts))
+        self.origins[weight] = Origin(name, tuple(self._wrapped[tensor] for tensor in self._used[earlier:]))
+        return weight
 
     def parts(self, name: Name, layer: int | None, shape: tuple[int, ...], suffix: str = "weight") -> tuple[Part, ...]:
         """What is stored under a name: one part, or one for each expert."""
@@ -93,7 +111,7 @@ class Tensors:
         if tensor not in self._stored:
             self._refuse(f"the model needs the tensor {tensor}, which is missing")
         stored = self._stored[tensor]
-        self._used.add(tensor)
+        self._used.append(tensor)
         if stored.shape == shape:
             return stored
         if _squeezed(stored.shape) != _squeezed(shape):
@@ -104,8 +122,8 @@ class Tensors:
         self._skipped += [re.escape(prefix) for layer in layers for prefix in _prefixes(layer)]
 
     def check_all_used(self) -> None:
-        skipped = re.compile("|".join(self._skipped))
-        if unused := [name for name in self._stored if name not in self._used and not skipped.match(name)]:
+        skipped, used = re.compile("|".join(self._skipped)), set(self._used)
+        if unused := [name for name in self._stored if name not in used and not skipped.match(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             self._refuse(f"the model that its config describes does not use {', '.join(unused[:3])}{more}")
 
@@ -134,13 +152,21 @@ class Tensors:
         )
 
 
+def unwrapped(name: str) -> str:
+    """As a text model would name a multimodal model's tensor."""
+    return _WRAPPER.sub("", name) if "language_model." in name else name
+
+
 def _run(source: Part, start: int, shape: tuple[int, ...]) -> Part:
     """The rows from `start` on that fill `shape`, without a copy."""
     if isinstance(source, StoredTensor):
         return replace(source, shape=shape, offset=source.offset + start * row_bytes(source.format, source.shape[-1]))
-    return Derived(
-        source.name, source.path, source.format, shape, lambda first, stop: source.rows(start + first, start + stop)
-    )
+
+    def read(first: int, stop: int) -> np.ndarray:
+        return source.rows(start + first, start + stop)
+
+    rows = range(start, start + math.prod(shape[:-1]))
+    return Derived(source.name, source.path, source.format, shape, read, taken_from=(source, rows))
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

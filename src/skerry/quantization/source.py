@@ -6,7 +6,6 @@ from pathlib import Path
 from skerry.checkpoints.checkpoint import Checkpoint
 
 _COMPANIONS = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
-_CARD = "readme.md"
 _HUB_SNAPSHOT = re.compile(
     r"(?P<repository>.*/models--(?P<owner>[^/]*?)--(?P<name>[^/]+))/snapshots/[^/]+(?P<inside>.*)"
 )
@@ -17,9 +16,13 @@ def source_files(checkpoint: Checkpoint) -> list[Path]:
     files = {tensor.path for tensor in checkpoint.tensors.values()}
     if checkpoint.kind == "gguf":
         return sorted(files | {checkpoint.path})
-    beside = (*checkpoint.path.iterdir(), *checkpoint.path.glob("additional_chat_templates/*"))
-    named = (path for path in beside if path.suffix in _COMPANIONS or path.name.lower() == _CARD)
-    return sorted(files | set(filter(Path.is_file, named)))
+    return sorted(files | {path for path in files_beside(checkpoint) if path.suffix in _COMPANIONS})
+
+
+def files_beside(checkpoint: Checkpoint) -> list[Path]:
+    """In a Hugging Face folder."""
+    paths = (*checkpoint.path.iterdir(), *checkpoint.path.glob("additional_chat_templates/*"))
+    return sorted(filter(Path.is_file, paths))
 
 
 def source_name(checkpoint: Checkpoint) -> str:

@@ -61,6 +61,7 @@ class Derived:
     shape: tuple[int, ...]
     read: Callable[[int, int], np.ndarray] = field(repr=False)
     gather: Callable[[np.ndarray], np.ndarray] | None = field(default=None, repr=False)  # faster than row by row
+    taken_from: tuple[Part, np.ndarray | range] | None = field(default=None, repr=False)  # if it is rows of that
 
     def rows(self, first: int, stop: int) -> np.ndarray:
         return np.ascontiguousarray(self.read(first, stop)).view(np.uint8)
@@ -77,7 +78,19 @@ def picked_rows(source: Part, picks: np.ndarray) -> Part:
         picked: np.ndarray = found[np.searchsorted(ordered, wanted)]
         return picked
 
-    return Derived(source.name, source.path, source.format, (*picks.shape, source.shape[-1]), read)
+    shape = (*picks.shape, source.shape[-1])
+    return Derived(source.name, source.path, source.format, shape, read, taken_from=(source, picks.ravel()))
+
+
+def rows_within(whole: Part, part: Part) -> np.ndarray | None:
+    """Which rows of `whole` make up `part`. None if it was made in another way."""
+    if part is whole:
+        return np.arange(row_count(part))
+    if not isinstance(part, Derived) or part.taken_from is None:
+        return None
+    source, picks = part.taken_from
+    rows = rows_within(whole, source)
+    return None if rows is None else rows[picks]
 
 
 def picked(source: Part, picks: np.ndarray) -> Part:

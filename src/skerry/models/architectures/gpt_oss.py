@@ -53,6 +53,7 @@ ARCHITECTURE = Architecture(
     gguf_name="gpt-oss",
     build=build,
     quantization_rules=quantization_rules,
+    experts_stay_fused=True,
     gguf_has_windows=True,
     gguf_defaults=MappingProxyType({rope.YARN_TRUNCATES: False, hp.WINDOW: 128}),  # as in every published config
     config_defaults=MappingProxyType(

@@ -34,6 +34,7 @@ ARCHITECTURE = Architecture(
     model_type="granitemoe",
     gguf_name="granitemoe",
     build=build,
+    experts_stay_fused=True,
     gguf_interleaves=True,
     gguf_divides_frequencies=True,
     config_defaults=MappingProxyType(

@@ -22,6 +22,7 @@ class BaseBuilder:
         self.tensors = tensors
         self.gguf_forms: dict[Weight, Callable[[Weight], Weight]] = {}  # how to rearrange weights when writing GGUF
         self.gguf_columns: dict[Weight, np.ndarray] = {}  # likewise, for those whose columns move
+        self.stored_less_one: set[Weight] = set()  # in Hugging Face files
         self.unlike_llama_cpp: set[str] = set()
 
     @cached_property
@@ -51,6 +52,7 @@ class BaseBuilder:
         shape = (size or self.width,)
         if self.architecture.zero_centred_norms if zero_centred is None else zero_centred:
             weight = self.tensors.derived(name, layer, shape, shape, lambda w: computed(w, shape, lambda x: 1 + x))
+            self.stored_less_one.add(weight)
         else:
             weight = self.tensors.weight(name, layer, shape)
         return Norm(weight, self.settings.get(hp.NORM_EPSILON), group)

@@ -13,6 +13,7 @@ import numpy as np
 from skerry.checkpoints.atomic import check_destination, writing_to
 from skerry.checkpoints.gguf_names import is_shard_of, shard_names
 from skerry.checkpoints.gguf_writer import PlannedTensor, padded, plan_shards, write_gguf
+from skerry.checkpoints.hub import CARD
 from skerry.errors import SkerryError
 from skerry.formats import F32, FORMATS, FloatFormat, Format, GroupedScheme, bits_per_weight, row_bytes
 from skerry.planning import gguf_formats, plan_formats
@@ -32,13 +33,14 @@ class GgufOutput(Output):
         return path.with_suffix(".md") if path.suffix.lower() == ".gguf" else path.with_name(f"{path.name}.md")
 
     def check_destination(self) -> None:
-        request = self.request
+        request, checkpoint = self.request, self.model.checkpoint
         if shard_names(request.path.name) != [request.path.name]:
             raise SkerryError(f"{request.path} is named like a shard. Leave out the numbers; --split-size adds them.")
         with writing_to(request.path):
             paths = [request.path, *self._earlier_shards(), *([self.card_path] if request.card else [])]
+            sources = [*source_files(checkpoint), *filter(os.path.isfile, [checkpoint.path / CARD])]
             for path in paths:
-                if os.path.exists(path) and any(map(path.samefile, source_files(self.model.checkpoint))):  # noqa: PTH110
+                if os.path.exists(path) and any(map(path.samefile, sources)):  # noqa: PTH110
                     raise SkerryError(f"{path} is a file of the model that is being quantized. Choose another name.")
                 check_destination(path, request.force)
 
