@@ -27,7 +27,7 @@ def calibration_tokens(
     if text.tokenizer is None and path is None:
         ends = [*range(0, tokens, length), tokens]
         return [random.choices(range(vocabulary), k=end - start) for start, end in pairwise(ends)]
-    packer = _Packer(text, vocabulary, length, random)
+    packer = _Packer(text, vocabulary, length)
     characters = max(_SAMPLE, tokens * _CHARACTERS_PER_TOKEN)
     files = [path] if path else default_files()
     kinds = [read_documents(file, characters, random) for file in files]
@@ -63,25 +63,26 @@ def _interleaved(kinds: list[list[list[int]]], random: Random) -> list[list[int]
 
 
 class _Packer:
-    def __init__(self, text: Text, vocabulary: int, length: int, random: Random) -> None:
+    def __init__(self, text: Text, vocabulary: int, length: int) -> None:
         self._tokenizer = text.require_tokenizer()
         self._template = text.template and text.template.dated(_TODAY)
         self._opening = self._tokenizer.prefix[: length - 1]
         self._room = length - len(self._opening)
-        self._vocabulary, self._random = vocabulary, random
+        self._vocabulary = vocabulary
 
     def sequences(self, documents: list[Document]) -> Iterator[list[int]]:
         """Documents run on from one sequence into the next. That fills the sequences and varies their first token,
         of which a model without BOS makes an attention sink. Some chats start a sequence, as they do in use."""
         held: list[int] = []
+        may_end_early = False
         for document in documents:
-            if isinstance(document, Chat) and 2 * len(held) > self._room and self._random.random() < 0.5:
+            if may_end_early and isinstance(document, Chat) and 2 * len(held) > self._room:
                 yield self._opening + held
-                held = []
+                held, may_end_early = [], False
             held += self._encode(document)
             while len(held) >= self._room:
                 yield self._opening + held[: self._room]
-                held = held[self._room :]
+                held, may_end_early = held[self._room :], True
         if held:
             yield self._opening + held
 
