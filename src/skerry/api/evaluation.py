@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from skerry.api.likelihood import log_softmax
 from skerry.api.loading import Prepared
 from skerry.api.model import Model
 from skerry.api.sources import Source
@@ -43,7 +44,7 @@ def check_request(text: Source, window: int | None, max_tokens: int | None) -> N
 
 def check_models(models: Sequence[Prepared], text: Source, window: int | None) -> None:
     """What can be refused before a model is quantized."""
-    _choose_window(models, window)
+    choose_window(models, window)
     _tokenizers(models)
     if Path(text).is_file():  # a pipe can be read only once
         _read_tokens(models, Path(text), 2)
@@ -60,37 +61,60 @@ def evaluate(
     """Cuts the text into windows, each after BOS if the model takes one, and scores all but a window's first token."""
     check_request(text, window, max_tokens)
     models = [model] if against is None else [model, against]
-    window = _choose_window(models, window)
+    window = choose_window(models, window)
+    windows, tally = read_windows(models, text, window, max_tokens), Tally()
+    tokens = sum(map(len, windows))
+    with progress_bar(f"Evaluating a text of {tokens:,} tokens", tokens, progress) as advance:
+        for ids in windows:
+            tally.add(ids, log_probabilities(model, ids), log_probabilities(against, ids) if against else None)
+            advance(len(ids))
+    return tally.result(window)
+
+
+class Tally:
+    """One model's sums over the windows so far."""
+
+    def __init__(self) -> None:
+        self._count = self._agreements = 0
+        self._loss = self._reference_loss = self._divergence = 0.0
+        self._has_reference = False
+
+    def add(self, ids: Sequence[int], rows: Iterator[np.ndarray], reference: Iterator[np.ndarray] | None) -> None:
+        """Takes a row of log probabilities from each iterator for every id but the first."""
+        for target, ours in zip(ids[1:], rows, strict=True):
+            self._count += 1
+            self._loss -= float(ours[target])
+            if reference is not None:
+                theirs, self._has_reference = next(reference), True
+                self._reference_loss -= float(theirs[target])
+                self._divergence += float((np.exp(theirs) * (theirs - ours)).sum())
+                self._agreements += int(ours.argmax() == theirs.argmax())
+
+    def result(self, window: int) -> Evaluation:
+        count = self._count
+        ours, theirs = (math.exp(min(loss / count, _LARGEST_LOSS)) for loss in (self._loss, self._reference_loss))
+        if not self._has_reference:
+            return Evaluation(count, window, ours)
+        return Evaluation(count, window, ours, theirs, max(self._divergence / count, 0), self._agreements / count)
+
+
+def log_probabilities(model: Model, ids: Sequence[int]) -> Iterator[np.ndarray]:
+    """A row that predicts each id but the first."""
+    return map(log_softmax, itertools.chain.from_iterable(model.stream_logits(list(ids[:-1])) if ids[1:] else ()))
+
+
+def read_windows(
+    models: Sequence[Model | Prepared], text: Source, window: int, max_tokens: int | None
+) -> "list[array[int]]":
     tokens = _read_tokens(models, Path(text), max_tokens)
-    opening = model.tokenizer.prefix[: window - 1]
-    stride = window - len(opening)
-    count, losses, divergence, agreements = 0, np.zeros(len(models)), 0.0, 0
+    opening = array("i", models[0].tokenizer.prefix[: window - 1])
     if len(opening) + len(tokens) < 2 or not tokens:
         raise SkerryError(f"{text} is too short to evaluate: it has {counted(len(tokens), 'token')}.")
-    with progress_bar(f"Evaluating a text of {len(tokens):,} tokens", len(tokens), progress) as advance:
-        for start in range(0, len(tokens), stride):
-            ids = opening + tokens[start : start + stride].tolist()
-            for target, *rows in zip(ids[1:], *(_log_probabilities(each, ids[:-1]) for each in models), strict=True):
-                count += 1
-                losses -= [row[target] for row in rows]
-                if against is not None:
-                    ours, theirs = rows
-                    divergence += float((np.exp(theirs) * (theirs - ours)).sum())
-                    agreements += int(ours.argmax() == theirs.argmax())
-            advance(len(ids) - len(opening))
-    perplexities = [math.exp(min(loss / count, _LARGEST_LOSS)) for loss in losses]
-    if against is None:
-        return Evaluation(count, window, perplexities[0])
-    return Evaluation(count, window, perplexities[0], perplexities[1], max(divergence / count, 0), agreements / count)
+    stride = window - len(opening)
+    return [opening + tokens[start : start + stride] for start in range(0, len(tokens), stride)]
 
 
-def _log_probabilities(model: Model, ids: list[int]) -> Iterator[np.ndarray]:
-    for row in itertools.chain.from_iterable(model.stream_logits(ids) if ids else ()):
-        shifted = row - row.max()
-        yield shifted - np.log(np.exp(shifted).sum())
-
-
-def _choose_window(models: Sequence[Model | Prepared], window: int | None) -> int:
+def choose_window(models: Sequence[Model | Prepared], window: int | None) -> int:
     context = min(each.context for each in models)
     window = window or max(min(_WINDOW, context), 2)
     if window > context:
@@ -99,11 +123,12 @@ def _choose_window(models: Sequence[Model | Prepared], window: int | None) -> in
 
 
 def _tokenizers(models: Sequence[Model | Prepared]) -> list[Tokenizer]:
-    if models[0].vocabulary != models[-1].vocabulary:
-        raise SkerryError(
-            f"The model has a vocabulary of {models[0].vocabulary} tokens, and the reference one of "
-            f"{models[-1].vocabulary}. Compare two forms of the same model."
-        )
+    for number, model in enumerate(models, 1):
+        if model.vocabulary != models[-1].vocabulary:
+            raise SkerryError(
+                f"Model {number} has a vocabulary of {model.vocabulary} tokens, and the reference or last model one of "
+                f"{models[-1].vocabulary}. Compare forms of the same model."
+            )
     return [model.tokenizer for model in models]
 
 
@@ -114,10 +139,10 @@ def _read_tokens(models: Sequence[Model | Prepared], path: Path, limit: int | No
         with path.open(encoding="utf-8-sig") as file:
             while (limit is None or len(tokens) < limit) and (passage := file.read(_PASSAGE) + file.readline(_PASSAGE)):
                 encodings = [tokenizer.encode_shielded(tokenizer.shield(passage)) for tokenizer in tokenizers]
-                if encodings[0] != encodings[-1]:
+                if any(encoding != encodings[0] for encoding in encodings[1:]):
                     raise SkerryError(
-                        "The model and the reference give this text different tokens, so their vocabularies differ. "
-                        "Compare two forms of the same model."
+                        "The models give this text different tokens, so their vocabularies differ. "
+                        "Compare forms of the same model."
                     )
                 tokens.extend(encodings[0])
     except UnicodeDecodeError:

@@ -12,6 +12,7 @@ from skerry.api.capacity import BATCH_SEQUENCES
 from skerry.api.chat import ChatCompletion, ChatStream
 from skerry.api.chat_requests import Chats
 from skerry.api.completion import Completion, Piece, Stream
+from skerry.api.likelihood import Likelihood, Question, likelihoods
 from skerry.api.options import GenerationOptions, Settings, check_options
 from skerry.api.prompts import Ids, Messages, Prompts
 from skerry.cache.layout import PAGE_TOKENS
@@ -44,6 +45,11 @@ class Model:
     def close(self) -> None:
         """Give back the model's threads and memory."""
         self._engine.close()
+
+    @property
+    def text(self) -> Text:
+        """The tokenizer, the chat template and the end tokens."""
+        return self._text
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -84,6 +90,15 @@ class Model:
                 yield block
         finally:
             request.cancel()
+
+    def likelihoods(self, pairs: Iterable[tuple[str | Ids, Ids]]) -> list[Likelihood]:
+        """For each prompt and the ids that continue it, their log probability. The pairs share steps."""
+        questions = []
+        for prompt, continuation in pairs:
+            rest = self._prompts.valid_ids(continuation)
+            inputs = self._prompts.plain(self._prompts.plain(prompt) + rest[:-1])
+            questions.append(Question(inputs + rest[-1:], len(rest)))
+        return likelihoods(self._engine, questions)
 
     def stream(
         self, prompt: str | Ids, *, constraint: Constraint | None = None, **options: Unpack[GenerationOptions]

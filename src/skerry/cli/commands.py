@@ -176,11 +176,17 @@ def inspect(
 @app.command("eval", cls=_Command)
 @loads_model()
 def evaluate(
-    model: Source,
+    model: Annotated[
+        list[str], Argument(metavar="MODEL...", help="GGUF files, Hugging Face folders or hub ids, to compare.")
+    ],
     text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text to predict.")],
     against: Annotated[str | None, Option(metavar="MODEL", help="A reference, which runs as it is stored.")] = None,
     window: Annotated[int | None, Option(help="Tokens in each window. [default: 512, or the context if less]")] = None,
     max_tokens: Annotated[int | None, Option(help="Use only this many tokens of the text. [default: all]")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw divergence against size, as .png, .svg or .pdf.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the plot if it exists.")] = False,
     *,
     loading: LoadOptions,
     json: Json = False,
@@ -188,17 +194,27 @@ def evaluate(
     """Measure perplexity, and divergence from a reference model."""
     from contextlib import nullcontext
 
-    from skerry.api import evaluation
+    from skerry.api import comparison, evaluation, plotting
     from skerry.api.loading import prepare
     from skerry.cli import reports
 
     evaluation.check_request(text, window, max_tokens)
-    prepared = prepare(model, loading)
-    others = [] if against is None else [prepare(against, loading.as_stored)]
+    if plot is not None:
+        if against is None:
+            raise skerry.SkerryError("--plot draws divergence from a reference. Name one with --against.")
+        plotting.check_plot(plot, force)
+    models = [prepare(each, loading) for each in model]
+    reference = None if against is None else prepare(against, loading.as_stored)
+    if len(models) > 1 or plot is not None:
+        results = comparison.compare(models, text, reference, window, max_tokens)
+        reports.show_comparison(results, json)
+        if plot is not None and reference is not None:
+            comparison.plot_comparison(results, text, reference, plot, force)
+        return
     if loading.may_quantize:
-        evaluation.check_models([prepared, *others], text, window)
-    with prepared.start() as loaded, others[0].start() if others else nullcontext() as reference:
-        result = evaluation.evaluate(loaded, text, reference, window, max_tokens)
+        evaluation.check_models([*models, reference] if reference else models, text, window)
+    with models[0].start() as loaded, reference.start() if reference else nullcontext() as loaded_reference:
+        result = evaluation.evaluate(loaded, text, loaded_reference, window, max_tokens)
     (reports.show_json if json else reports.show_evaluation)(result)
 
 

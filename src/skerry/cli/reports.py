@@ -13,6 +13,7 @@ from skerry.progress import counted
 
 if TYPE_CHECKING:
     from skerry.api.benchmarking import Benchmark
+    from skerry.api.comparison import Compared
     from skerry.api.evaluation import Evaluation
     from skerry.api.inspection import Inspection
     from skerry.quantization import Summary
@@ -114,6 +115,25 @@ def show_evaluation(result: Evaluation) -> None:
             ("top-1 agreement", f"{result.top1_agreement:.2%}"),
         ]
     show_table(rows)
+
+
+def show_comparison(results: Sequence[Compared], as_json: bool) -> None:
+    first = results[0].evaluation
+    if len(results) == 1:
+        (show_json if as_json else show_evaluation)(first)
+    elif as_json:
+        fields = [{"model": r.name, "weight_bytes": r.weight_bytes, **asdict(r.evaluation)} for r in results]
+        print(json.dumps(fields, indent=2), flush=True)
+    else:
+        rows = [["model", "size", "perplexity"]]
+        rows += [[r.name, size_text(r.weight_bytes), f"{r.evaluation.perplexity:.4f}"] for r in results]
+        if first.kl_divergence is not None:
+            rows[0] += ["KL divergence", "top-1 agreement"]
+            for row, result in zip(rows[1:], results, strict=True):
+                row += [f"{result.evaluation.kl_divergence:.6f}", f"{result.evaluation.top1_agreement:.2%}"]
+            rows.append(["(reference)", "", f"{first.reference_perplexity:.4f}", "", ""])
+        note(f"Scored {first.tokens:,} tokens, in windows of {first.window}.")
+        show_table(rows, left_columns=1)
 
 
 def show_benchmark(result: Benchmark) -> None:
