@@ -100,6 +100,17 @@ def reserve(size: int, huge_pages: bool = False) -> np.ndarray:
     return whole[start : start + size]
 
 
+def drop_code_pages(library: str) -> None:
+    """Takes a loaded library's machine code out of the resident set, on Linux. What runs again is mapped again."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # it only saves memory
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                span, access, *_ = line.split()
+                if access == b"r-xp" and library.encode() in line:
+                    start, stop = (int(end, 16) for end in span.split(b"-"))
+                    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+
 def bypass_page_cache(file: int) -> None:
     """Where the system can. Reads must then start and end on multiples of DIRECT_ALIGNMENT, in file and memory."""
     if sys.platform != "win32":

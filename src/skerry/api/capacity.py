@@ -1,19 +1,21 @@
 """What fits where: the planner, given this machine's memory as it is now."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 from skerry.api.devices import Devices
+from skerry.api.footprint import host_footprint
 from skerry.cache.state import RecurrentState
 from skerry.checkpoints import Checkpoint
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
 from skerry.planning.placement import Placement, plan_placement, stored_usage
-from skerry.planning.placement.capacity import BATCH_SEQUENCES, WORKING_BYTES, size_text
+from skerry.planning.placement.capacity import BATCH_SEQUENCES, size_text
 from skerry.rules import Rule
 from skerry.weights import Weight
 
-__all__ = ["BATCH_SEQUENCES", "WORKING_BYTES", "check_context", "place", "size_text", "state_bytes_per_sequence"]
+__all__ = ["BATCH_SEQUENCES", "check_context", "place", "size_text", "state_bytes_per_sequence"]
 
 
 def state_bytes_per_sequence(decoder: Decoder) -> int:
@@ -38,4 +40,6 @@ def place(
 ) -> Placement:
     """`sizes` gives the bytes of weights that will change format."""
     usage = stored_usage(decoder, checkpoint.metadata)
-    return plan_placement(decoder, devices.hardware(rules), rules, context=context, usage=usage, sizes=sizes)
+    hardware = devices.hardware(rules)
+    hardware = replace(hardware, footprint=host_footprint(decoder, devices.threads, hardware.host.memory))
+    return plan_placement(decoder, hardware, rules, context=context, usage=usage, sizes=sizes)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from skerry.engine.arguments import check_choice, whole_number
 from skerry.errors import SkerryError
-from skerry.machine import default_threads, memory_limit
+from skerry.machine import default_threads, free_memory, memory_limit
 from skerry.planning.placement import Device, Hardware
 from skerry.rules import Rule
 from skerry.rules.devices import device_named, mapped_device
 
 _MOST_THREADS = 1024
+_SHARE_OF_FREE = 0.95  # of RAM, unless `memory` says otherwise
 _DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
@@ -39,8 +40,9 @@ class Devices:
         return Hardware(measured[self.host], tuple(accelerators), named)
 
     def _measured(self, device: Device) -> Device:
+        sizes: tuple[int | None, ...]
         if device.is_host:
-            sizes = memory_limit(), self.memory
+            sizes = memory_limit(), int(free_memory() * _SHARE_OF_FREE) if self.memory is None else self.memory
         else:
             from skerry.backends.torch.devices import free_bytes
 

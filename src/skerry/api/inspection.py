@@ -105,7 +105,7 @@ def inspect_opened(request: Opened) -> Inspection:
         device=placement.name,
         threads=request.device.threads,
         memory_bytes=memory_bytes,
-        full_context_memory_bytes=memory_bytes + context * decoder.cache_bytes_per_token,
+        full_context_memory_bytes=sum(share.bytes_for(context) for share in placement.shares),
         available_memory_bytes=None if None in memories else sum(filter(None, memories)),
         weights=_groups(plan, sizes),
         formats=format_choices(opened, scheme, rules, plan, sizes),

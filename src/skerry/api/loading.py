@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from skerry.api.capacity import place
 from skerry.api.dumps import Dumps
+from skerry.api.footprint import finish_compiling
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.model import Model
 from skerry.api.reformatting import changed_sizes, format_changes, reformatted
@@ -64,6 +65,8 @@ class Prepared:
 
             folder = open_folder(checkpoint, opened, placement)
         executor, memory = start(dumps.decoder, placement, limits, threads)
+        if opened.device.memory or placement.pool_bytes:
+            finish_compiling()
         return Model(Engine(dumps.numbering(executor), memory, folder), self.text, self.vocabulary, placement, threads)
 
 

@@ -20,7 +20,7 @@ def start_on(
     if device.backend == "cpu":
         from skerry.backends.cpu.executor import CpuExecutor
 
-        native = CpuExecutor(decoder, limits, blocks, threads, pool_bytes=pool_bytes)
+        native = CpuExecutor(decoder, limits, blocks, threads, pool_bytes=pool_bytes, borrowing=True)
         return native, native.memory
     import torch
 

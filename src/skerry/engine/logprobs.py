@@ -33,7 +33,7 @@ def logprobs(logits: np.ndarray, token: int, alternatives: int) -> Logprobs:
     """The largest of `logits` must be finite, and none NaN."""
     row, places = np.ascontiguousarray(logits, np.float32), max(alternatives, 1)
     tokens, scores = np.empty(places, np.int32), np.full(places + 1, -np.inf, np.float32)
-    _kernel()(row, len(row), places, tokens, scores)
+    ranking_kernel()(row, len(row), places, tokens, scores)
     *best, total = scores.tolist()
     offset = best[0] + math.log(total)
     ranked = zip(tokens.tolist(), best[:alternatives], strict=False)
@@ -41,7 +41,7 @@ def logprobs(logits: np.ndarray, token: int, alternatives: int) -> Logprobs:
 
 
 @functools.cache
-def _kernel() -> Native:
+def ranking_kernel() -> Native:
     return compile_kernel(best_instruction_set(), rank_tokens)
 
 

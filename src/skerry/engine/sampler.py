@@ -14,6 +14,7 @@ from skerry.engine.arguments import check_number, whole_number
 from skerry.engine.sampler_kernel import NOTHING_ALLOWED, WIDTH, Settings, choose_token
 from skerry.errors import SkerryError
 
+_SCRATCH = Settings.names.index("scratch")
 _COLDEST = 1e-30  # keeps 1 / temperature within float32
 
 
@@ -48,7 +49,7 @@ class Sampling:
 
 
 @functools.cache
-def _kernel(isa: InstructionSet | None) -> Native:
+def sampling_kernel(isa: InstructionSet | None) -> Native:
     return compile_kernel(isa or best_instruction_set(), choose_token)
 
 
@@ -56,7 +57,7 @@ class Sampler:
     """One sequence's sampler. A choice depends only on the logits, the tokens so far and the seed."""
 
     def __init__(self, sampling: Sampling, vocabulary: int, isa: InstructionSet | None = None) -> None:
-        self._kernel = _kernel(isa)
+        self._kernel = sampling_kernel(isa)
         self._vocabulary = vocabulary
         self._history = array("i")
         self._prompt_tokens: int | None = None
@@ -68,10 +69,8 @@ class Sampler:
         self._takes_largest = sampling.temperature == 0 and not self._penalizes and not sampling.logit_bias
         biased = [whole_number("A token id in logit_bias", token, 0, vocabulary - 1) for token in sampling.logit_bias]
         self._biases = np.array(biased, np.int32), np.array(list(sampling.logit_bias.values()), np.float32)
-        self._scratch = np.empty(math.ceil(vocabulary / WIDTH + 1) * WIDTH, np.float32)
         self._settings = Settings.pack(
             vocabulary=vocabulary,
-            scratch=self._scratch[-self._scratch.ctypes.data // 4 % WIDTH :],  # no load straddles a cache line
             penalty=float(sampling.repetition_penalty),
             presence_penalty=float(sampling.presence_penalty),
             frequency_penalty=float(sampling.frequency_penalty),
@@ -106,6 +105,8 @@ class Sampler:
             self._history.extend(tokens[len(self._history) :])
         allowed = 0 if mask is None else self._whole_mask(mask)
         history = self._history.buffer_info()[0] if self._penalizes else 0
+        scratch = np.empty(math.ceil(self._vocabulary / WIDTH + 1) * WIDTH, np.float32)  # a waiting sequence keeps none
+        self._settings[_SCRATCH] = -(-scratch.ctypes.data // (4 * WIDTH)) * 4 * WIDTH  # no load straddles a cache line
         token = self._kernel(self._address, row, len(tokens), self._prompt_tokens, allowed, history)
         if token == NOTHING_ALLOWED:
             raise SkerryError("The constraint on the answer allows no next token. Check its schema or grammar.")

@@ -12,13 +12,23 @@ from skerry.backends.cpu.kernels.slots import Run
 from skerry.cache.layout import pages_for
 from skerry.executor import Chunk, Limits
 from skerry.machine import reserve
-from skerry.ops import Rotation
+from skerry.ops import Heads, Rotation
 
 _TURNS_AT_A_TIME = 256
+_SPAN_ROWS = 48  # query rows that meet a page together; with their sums they about fill the nearest cache
 
 
 def counter(value: int = 0) -> np.ndarray:
     return np.array([value], np.int64)
+
+
+def span_tokens(layers: Sequence[Heads]) -> int:
+    return max(_SPAN_ROWS // max((heads.queries // heads.cache.heads for heads in layers), default=1), 1)
+
+
+def most_shared_spans(threads: int) -> int:
+    """With few spans, heads alone are too few to go round, so threads take sections of the context."""
+    return 2 * (threads - 1)
 
 
 class RowSet:
@@ -58,8 +68,7 @@ class Descriptor:
         self.runs, self.run_count = np.zeros((limits.step_tokens, len(Run.names)), np.int64), counter()
         self._pages = reserve(4 * limits.step_tokens * pages_for(limits.context)).view(np.int32)
         self._pages_address = self._pages.ctypes.data
-        # With few spans, heads alone are too few to go round, so threads take sections of the context.
-        self.most_shared_spans = min(2 * (threads - 1), limits.step_tokens)
+        self.most_shared_spans = min(most_shared_spans(threads), limits.step_tokens)
         self.most_sections = -(-limits.context // SECTION_TOKENS)
         self.sections, self.span_sections = counter(), counter()
         self._turns: dict[Rotation, np.ndarray] = {}

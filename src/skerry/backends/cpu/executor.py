@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from skerry.backends.cpu.cache_memory import CpuMemory
-from skerry.backends.cpu.descriptor import Descriptor
+from skerry.backends.cpu.descriptor import Descriptor, span_tokens
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
 from skerry.backends.cpu.pool import ExpertPool, Loan
@@ -19,8 +19,6 @@ from skerry.layers.decoder import Decoder, Layer, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.machine import default_threads
 from skerry.ops import Convolution, DeltaRule, Heads, Routing
-
-_SPAN_ROWS = 48  # query rows that meet a page together; with their sums they about fill the nearest cache
 
 # Kernels keep working space for these or unroll over them. Each is many times what any published model needs.
 _MOST_EXPERTS = 4096
@@ -57,7 +55,7 @@ class CpuExecutor:
         self._slots = SlotPositions(limits, bool(find(own, RecurrentState)))
 
         self._team = Team(self.isa, threads or default_threads())
-        self._step = Descriptor(limits, max(_SPAN_ROWS // group, 1), self._team.threads)
+        self._step = Descriptor(limits, span_tokens(layers), self._team.threads)
         self._weights = PackedWeights(self.isa)
         cache = PagedCache(layers, limits.pages, self._step)
         routed = find(own, RoutedExperts)

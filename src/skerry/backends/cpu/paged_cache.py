@@ -13,6 +13,11 @@ from skerry.ops import Heads
 _STAGGER = 16 << 10  # pages lie an odd number of these apart, or one head's pages would share a few cache sets
 
 
+def page_bytes(layers: Sequence[Heads]) -> int:
+    size = sum(cache.bytes_per_token for cache in {heads.cache for heads in layers}) * PAGE_TOKENS
+    return round_up(size, _STAGGER) | _STAGGER
+
+
 class PagedCache:
     """A page holds all its layers side by side, so memory is committed page by page as tokens arrive."""
 
@@ -21,7 +26,7 @@ class PagedCache:
         for cache in dict.fromkeys(heads.cache for heads in layers):
             self._offsets[cache] = size
             size += cache.bytes_per_token * PAGE_TOKENS
-        self._page_bytes = round_up(size, _STAGGER) | _STAGGER
+        self._page_bytes = page_bytes(layers)
         self._memory = reserve(pages * self._page_bytes, huge_pages=True)
         floats = max(
             (state_floats(step.span_tokens * heads.queries, heads.cache.value_size) for heads in layers), default=0

@@ -10,11 +10,14 @@ from skerry.planning.placement.plan import Placement, Share
 
 STEP_TOKENS = 512
 BATCH_SEQUENCES = 64  # of one `generate_batch` that run at a time
-WORKING_BYTES = 300 << 20  # the interpreter, the tokenizer and a step's activations
+LOGITS_SHARE = 32  # a step's logits take at most this part of the host's memory
 _SHARED_TOKENS = 1 << 17  # what concurrent sequences may hold together, unless one context is longer
 _PREFIX_BYTES = 2 << 30  # that are kept for later prompts by default, or a quarter of the spare memory if that is less
 _LEAST_SNAPSHOTS = 4  # by default; one turn of a chat may leave three
-_POOLED_CONTEXT = 4096  # by default, beside a pool, since every further token takes memory from the experts
+# Experts leave memory sooner than the default context falls below this. Beside a pool, the cache takes up to three
+# quarters of the spare memory to reach it, and up to a quarter to go beyond.
+_CRAMPED_CONTEXT = 4096
+_POOLED_STATES = 16  # beside a pool, room for slots and snapshots, if an eighth of the spare memory holds them
 
 
 def size_text(size: float) -> str:
@@ -30,18 +33,36 @@ def tokens_that_fit(share: Share, most: int, sequences: int = 1) -> int:
     spare = share.device.memory - share.bytes_for(0, sequences)
     if spare < 0:
         return 0
-    page = share.cache_bytes_per_token * PAGE_TOKENS
+    page = share.bytes_per_token * PAGE_TOKENS
     return min(most, spare // page * PAGE_TOKENS) if page else most
 
 
 def pooled(share: Share, least_pool: int, asked: int | None, longest: int) -> Share:
-    """The host's share, with its experts left in the file if they do not fit. A pool takes `least_pool` or more."""
-    if share.device.memory is None or not least_pool or tokens_that_fit(share, longest):
+    """The host's share, with its experts left in the file if they crowd out the context.
+
+    The pool gets `least_pool` or more for good, and at run time borrows whatever the cache has not yet used.
+    """
+    wanted = asked or min(longest, _CRAMPED_CONTEXT)
+    if share.device.memory is None or not 0 < least_pool < share.expert_bytes:
+        return share
+    if tokens_that_fit(share, longest) >= wanted:
         return share
     rest = replace(share, weight_bytes=share.weight_bytes - share.expert_bytes)
-    tokens = PAGE_TOKENS * pages_for(asked or min(longest, _POOLED_CONTEXT))
-    pool = max(share.device.memory - rest.bytes_for(tokens), least_pool)
+    spare = share.device.memory - rest.bytes_for(0) - least_pool
+    states = min(_POOLED_STATES * share.state_bytes_per_sequence, max(spare // 8, 0))
+    room = max(spare - states, 0) // max(share.bytes_per_token, 1)
+    tokens = min(
+        max(min(room * 3 // 4, _CRAMPED_CONTEXT), room // 4), _SHARED_TOKENS, BATCH_SEQUENCES * (asked or longest)
+    )
+    pages = max(tokens // PAGE_TOKENS, pages_for(asked or 1))
+    pool = least_pool + max(spare - states - pages * PAGE_TOKENS * share.bytes_per_token, 0)
     return replace(rest, weight_bytes=rest.weight_bytes + pool, pool_bytes=pool)
+
+
+def enough_bytes(share: Share, context: int) -> int:
+    """A setting, in whole MiB, with which the share fits. More memory on the host also brings more logits."""
+    needed = share.bytes_for(PAGE_TOKENS * pages_for(context))
+    return -(-(needed + (needed // (LOGITS_SHARE - 1) if share.device.is_host else 0)) // 2**20) << 20
 
 
 def shortage(share: Share, asked: int | None, longest: int) -> str | None:
@@ -50,7 +71,7 @@ def shortage(share: Share, asked: int | None, longest: int) -> str | None:
     if device.memory is None or room >= (asked or 1):
         return None
     where, option = ("", "--memory") if device.is_host else (f" on {device.name}", "--gpu-memory")
-    enough = -(-share.bytes_for(PAGE_TOKENS * pages_for(asked or min(longest, STEP_TOKENS))) // 2**20)
+    enough = enough_bytes(share, asked or min(longest, STEP_TOKENS)) >> 20
     if room:
         return (
             f"A context of {asked} tokens needs {size_text((asked or 0) * share.cache_bytes_per_token)} of cache"
@@ -79,7 +100,16 @@ def plan_limits(placement: Placement, prefix_bytes: int | None = None) -> Limits
     slots = min(BATCH_SEQUENCES, states - snapshots)
     most = PAGE_TOKENS * max(wanted, cached_pages if prefix_bytes else 0)
     pages = pages_for(min(tokens_that_fit(share, most, slots + snapshots) for share in shares))
-    return Limits(placement.step_tokens, context, pages, slots, cached_pages, prefix_bytes is None, snapshots)
+    return Limits(
+        placement.step_tokens,
+        context,
+        pages,
+        slots,
+        cached_pages,
+        prefix_bytes is None,
+        snapshots,
+        placement.step_outputs,
+    )
 
 
 def _prefixes_wanted(shares: Sequence[Share], asked: int | None) -> tuple[int, int]:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from skerry.planning.placement.capacity import STEP_TOKENS, WORKING_BYTES
+from skerry.planning.placement.capacity import STEP_TOKENS
 from skerry.planning.placement.pieces import Branch, Piece
-from skerry.planning.placement.plan import Device, Share, Split
+from skerry.planning.placement.plan import Device, Footprint, Share, Split
 
 _TORCH_BYTES = 1 << 30  # of RAM, for torch and a device's libraries
 _DEVICE_BYTES = 512 << 20  # for logits, kernels, the repacking of weights, and what the allocator leaves unused
@@ -19,6 +19,7 @@ class Draft:
     homes: dict[Piece, Device]
     splits: dict[Branch, Split] = field(default_factory=dict)  # any other branch is all at its block's home
     step_tokens: int = STEP_TOKENS
+    footprint: Footprint = field(default_factory=Footprint)
 
     def branches(self) -> Iterator[tuple[Piece, Branch]]:
         return ((piece, branch) for piece in self.homes for branch in piece.branches)
@@ -31,13 +32,17 @@ class Draft:
         own = [piece for piece, home in self.homes.items() if home == device]
         held = [(branch, self._held(branch, self.homes[piece], device)) for piece, branch in self.branches()]
         weights = sum({weight: size for piece in own for weight, size in piece.weights.items()}.values())
+        caches = any(piece.cache_bytes_per_token for piece in own)
+        experts = sum(size for branch, size in held if branch.experts)
+        growth = math.ceil(experts * (self.footprint.expert_growth - 1)) if device.backend == "cpu" else 0
         return Share(
             device,
-            on_device(weights + sum(size for _, size in held), device),
-            sum(size for branch, size in held if branch.experts),
+            on_device(weights + sum(size for _, size in held), device) + growth,
+            experts + growth,
             self._working(device, own),
             sum(piece.cache_bytes_per_token for piece in own),
             sum(piece.state_bytes_per_sequence for piece in own),
+            working_bytes_per_token=self.footprint.working_bytes_per_token if device.is_host and caches else 0,
         )
 
     def spare(self, device: Device, tokens: int, sequences: int = 1) -> float:
@@ -55,7 +60,7 @@ class Draft:
         if device.is_host:
             staged = sum(away_bytes(branch, split) for branch, split in streamed.items() if split.staged)
             longer = _activations(own, self.step_tokens - STEP_TOKENS)
-            return WORKING_BYTES + (_TORCH_BYTES if len(self.devices()) > 1 else 0) + longer + staged
+            return self.footprint.working_bytes + (_TORCH_BYTES if len(self.devices()) > 1 else 0) + longer + staged
         layer = max((branch.bytes for branch, split in streamed.items() if split.prompt_device == device), default=0)
         # A recorded step has memory of its own, and one layer is copied in while another is in use.
         recorded = _activations(list(self.homes), min(self.step_tokens, STEP_TOKENS))

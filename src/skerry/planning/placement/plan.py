@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from skerry.executor import STEP_OUTPUTS
 from skerry.ops import Feedforward
 
 
@@ -19,10 +20,22 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What the process takes of RAM beside the stored weights and the cache. The defaults are a rough guess."""
+
+    working_bytes: int = 300 << 20
+    working_bytes_per_token: int = 0  # of the cache
+    least_pool_bytes: int = 0
+    expert_growth: float = 1.0  # from stored to packed
+    step_outputs: int = STEP_OUTPUTS  # the rows of logits that `working_bytes` allows for
+
+
+@dataclass(frozen=True)
 class Hardware:
     host: Device
     accelerators: tuple[Device, ...] = ()  # for whatever no rule places
     named: Mapping[str, Device] = field(default_factory=dict)  # what each name in the rules stands for
+    footprint: Footprint = Footprint()
 
 
 @dataclass(frozen=True)
@@ -66,10 +79,15 @@ class Share:
     working_bytes: int  # for activations and streaming
     cache_bytes_per_token: int
     state_bytes_per_sequence: int
-    pool_bytes: int | None = None  # if set, experts are read from the file into a pool of this size
+    pool_bytes: int | None = None  # if set, experts are read from the file into a pool of at least this size
+    working_bytes_per_token: int = 0
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.cache_bytes_per_token + self.working_bytes_per_token
 
     def bytes_for(self, tokens: int, sequences: int = 1) -> int:
-        held = tokens * self.cache_bytes_per_token + sequences * self.state_bytes_per_sequence
+        held = tokens * self.bytes_per_token + sequences * self.state_bytes_per_sequence
         return self.weight_bytes + self.working_bytes + held
 
 
@@ -82,6 +100,7 @@ class Placement:
     step_tokens: int
     context: int  # the one asked for, or else as much of the model's own as fits, which may be 0
     refusal: str | None  # why it does not fit, and what would
+    step_outputs: int = STEP_OUTPUTS
 
     @property
     def devices(self) -> list[Device]:

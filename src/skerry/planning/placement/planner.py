@@ -49,6 +49,7 @@ def plan_placement(
 class _Planner:
     def __init__(self, hardware: Hardware, asked: int | None, longest: int, usage: Usage) -> None:
         self._host, self._accelerators = hardware.host, hardware.accelerators
+        self._footprint = hardware.footprint
         self._asked, self._longest, self._usage = asked, longest, usage
         self._least, self._usual = (
             PAGE_TOKENS * pages_for(asked or min(longest, tokens)) for tokens in (_LEAST_CONTEXT, _USUAL_CONTEXT)
@@ -101,7 +102,7 @@ class _Planner:
 
     def _bare(self, homes: dict[Piece, Device], tokens: int = STEP_TOKENS, staged: bool = False) -> Draft:
         """With none of them there."""
-        draft = Draft(self._host, homes, step_tokens=tokens)
+        draft = Draft(self._host, homes, step_tokens=tokens, footprint=self._footprint)
         for piece, branch in draft.branches():
             home, wish = homes[piece], branch.wish or branch.prompt_wish
             by_default = self._host if branch.experts else home
@@ -168,6 +169,7 @@ class _Planner:
             draft.step_tokens,
             self._asked or min(tokens_that_fit(share, self._longest) for share in shares),
             next(filter(None, refusals), None),
+            self._footprint.step_outputs,
         )
 
 
@@ -178,4 +180,6 @@ def _split(draft: Draft) -> list[tuple[Piece, Branch]]:
 def _least_pool(draft: Draft) -> int:
     """One token's experts in every stage that has a pool of its own."""
     sizes = [branch.bytes * branch.active // branch.experts for _, branch in draft.branches() if branch.experts]
-    return 2 * max(sizes, default=0) if draft.share(draft.host).expert_bytes else 0
+    return (
+        max(2 * max(sizes, default=0), draft.footprint.least_pool_bytes) if draft.share(draft.host).expert_bytes else 0
+    )
