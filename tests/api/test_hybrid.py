@@ -9,10 +9,11 @@ import skerry
 from skerry import SkerryError
 from skerry.api import devices
 from skerry.api.benchmarking import Workload, benchmark
-from skerry.api.capacity import WORKING_BYTES
+from skerry.api.footprint import host_footprint
 from skerry.api.inspection import inspect
 from skerry.backends.cpu.program import Program
 from tests.api.tiny_chat import greedy, save_chat_model
+from tests.models.running import load
 from tests.models.variants.hybrid import HYBRID
 
 PROMPTS = [[token, 2 * token, 9] * (7 * token) for token in range(1, 7)]
@@ -37,8 +38,13 @@ def test_answers_are_those_of_transformers_alone_and_in_a_batch(hybrid):
 def test_memory_for_one_state_is_enough_and_less_is_refused(hybrid, monkeypatch):
     facts = inspect(hybrid.folder)
     assert facts.state_bytes_per_sequence == STATE_BYTES
-    assert facts.memory_bytes == facts.weight_bytes + WORKING_BYTES + STATE_BYTES
-    monkeypatch.setattr(devices, "memory_limit", lambda: facts.memory_bytes + 192 * facts.cache_bytes_per_token)
+    footprint = host_footprint(load(hybrid.folder).decoder, facts.threads, None)
+    experts = sum(group.bytes for group in facts.weights if group.role == "expert")
+    packed = facts.weight_bytes + experts * (footprint.expert_growth - 1)
+    assert facts.memory_bytes == pytest.approx(packed + footprint.working_bytes + STATE_BYTES, abs=1)
+    monkeypatch.setattr("skerry.planning.placement.planner.pooled", lambda share, *_: share)  # as if it were dense
+    needed = inspect(hybrid.folder, context=192).full_context_memory_bytes
+    monkeypatch.setattr(devices, "memory_limit", lambda: needed)
     with skerry.load(hybrid.folder) as cramped:
         assert (cramped.context, cramped.state_slots) == (192, 1)
         assert cramped.generate_batch(PROMPTS, **OPTIONS) == hybrid.alone
@@ -48,8 +54,7 @@ def test_memory_for_one_state_is_enough_and_less_is_refused(hybrid, monkeypatch)
         )
         with pytest.raises(SkerryError, match=r"state of 2 sequences.* room for 1"):
             benchmark(cramped, [Workload("generate", 4, batch=2)], progress=False)
-    experts = sum(group.bytes for group in facts.weights if group.role == "expert")  # these may stay in the file
-    monkeypatch.setattr(devices, "memory_limit", lambda: facts.memory_bytes - experts)
+    monkeypatch.setattr(devices, "memory_limit", lambda: facts.memory_bytes - 1)
     with pytest.raises(SkerryError, match="for its weights"):
         skerry.load(hybrid.folder)
 

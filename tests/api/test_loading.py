@@ -3,7 +3,6 @@ import pytest
 import skerry
 from skerry import SkerryError
 from skerry.api import devices
-from skerry.api.capacity import WORKING_BYTES
 from skerry.api.inspection import inspect
 
 
@@ -35,9 +34,9 @@ def test_the_context_is_the_models_own_or_what_memory_holds(tiny, model, monkeyp
     assert model.context == tiny.reference.config.max_position_embeddings
     with pytest.raises(SkerryError, match=r"513 .* 512"):
         skerry.load(tiny.folder, context=513)
-    facts = inspect(tiny.folder)
-    needed = facts.weight_bytes + WORKING_BYTES
-    monkeypatch.setattr(devices, "memory_limit", lambda: needed + 130 * facts.cache_bytes_per_token)
+    monkeypatch.setattr("skerry.planning.placement.planner.pooled", lambda share, *_: share)  # as if it were dense
+    needed = inspect(tiny.folder, context=130).full_context_memory_bytes
+    monkeypatch.setattr(devices, "memory_limit", lambda: needed)
     with skerry.load(tiny.folder) as cramped:
         assert cramped.context == cramped.cache_tokens == inspect(tiny.folder).context == 128
         prompts, options = [[token] * 50 for token in range(5)], {"max_tokens": 40, "seed": 0}
