@@ -1,6 +1,5 @@
 """Writing the inputs and outputs of the parts that rules ask to see: a safetensors file for each part in each step."""
 
-import json
 import os
 import re
 import time
@@ -96,16 +95,12 @@ class _Numbering:
 
 def _write_new(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Only the user may read it, since it holds their tokens."""
-    header, end = {}, 0
-    for name, values in tensors.items():
-        dtype = "I32" if values.dtype == np.int32 else "F32"
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": (end, end := end + values.nbytes)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    from skerry.checkpoints.safetensors_writer import arrays_file
+
     try:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             try:
-                file.writelines((len(text).to_bytes(8, "little"), text, *map(np.ndarray.tobytes, tensors.values())))
+                file.writelines(arrays_file(tensors))
                 file.flush()
             except BaseException:
                 with suppress(OSError):

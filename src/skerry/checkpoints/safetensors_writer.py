@@ -61,6 +61,12 @@ class Shards:
             (folder / INDEX).write_bytes(self._index)
 
 
+def arrays_file(arrays: Mapping[str, np.ndarray]) -> list[bytes]:
+    """The pieces of one file, for float32 and int32 arrays that are already in memory."""
+    infos = [TensorInfo(name, f"{each.dtype.kind.upper()}32", each.shape) for name, each in arrays.items()]
+    return [_header([Bundle(infos, lambda: iter(()))], {})[0], *(each.tobytes() for each in arrays.values())]
+
+
 def json_file(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
