@@ -72,14 +72,14 @@ def test_inspect_counts_what_transformers_holds(tiny):
 def test_an_unknown_keyword_gets_the_nearest_option():
     with pytest.raises(SkerryError, match=r"no option shceme\. Use scheme"):
         skerry.load("./absent.gguf", shceme="Q8_0")
-    with pytest.raises(SkerryError, match="no option bits"):
-        skerry.quantize("./absent.gguf", "out.gguf", bits=4)
+    with pytest.raises(SkerryError, match="no option bytes"):
+        skerry.quantize("./absent.gguf", "out.gguf", bytes=4)
 
 
 def test_quantize_refuses_another_formats_name_and_notes_a_quantized_source(tiny, tmp_path, capsys):
     with pytest.raises(SkerryError, match="another format"):
         skerry.quantize(tiny.folder, tmp_path / "q.SafeTensors")
-    skerry.quantize(tiny.folder, tmp_path / "once", scheme="Q8_0")
+    skerry.quantize(tiny.folder, tmp_path / "once", scheme="Q8_0", effort="fast")
     assert "already quantized" not in capsys.readouterr().err
-    skerry.quantize(tmp_path / "once", tmp_path / "twice", scheme="Q8_0")
+    skerry.quantize(tmp_path / "once", tmp_path / "twice", scheme="Q8_0", effort="fast")
     assert "already quantized" in capsys.readouterr().err

@@ -67,7 +67,7 @@ def test_help_imports_no_numpy_and_running_imports_no_torch(tiny, model):
 def test_quantize_inspect_eval_and_bench(tiny, tmp_path):
     out, text = tmp_path / "[red]q.gguf", tmp_path / "text"
     text.write_text("The quick brown fox. " * 9)
-    assert str(out) in invoke("quantize", tiny.folder, "-o", out, "--scheme", "Q8_0")
+    assert str(out) in invoke("quantize", tiny.folder, "-o", out, "--scheme", "Q8_0", "--calibration-tokens", "512")
     assert str(out) in invoke("inspect", out)
     assert json.loads(invoke("inspect", out, "--json"))["weights"][0]["format"] == "Q8_0"
     result = json.loads(invoke("eval", out, "--text", text, "--against", tiny.folder, "--json"))

@@ -25,7 +25,7 @@ def test_logits_and_greedy_tokens(tmp_path, architecture):
 
 def test_a_quantized_model_agrees_with_the_torch_backend(tmp_path):
     save_tiny(tmp_path / "model", hidden_size=256)
-    skerry.quantize(tmp_path / "model", tmp_path / "model.gguf", scheme="Q4_K_M")
+    skerry.quantize(tmp_path / "model", tmp_path / "model.gguf", scheme="Q4_K_M", effort="fast")
     with (
         skerry.load(tmp_path / "model.gguf", device="cuda") as ours,
         skerry.load(tmp_path / "model.gguf", device="cpu", backend="torch") as reference,

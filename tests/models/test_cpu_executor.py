@@ -15,7 +15,9 @@ from tests.tiny import save_tiny
 
 def test_a_quantized_model_gives_the_same_bits_whatever_the_batch_chunks_and_threads(tmp_path):
     save_tiny(tmp_path, "granitemoe", hidden_size=256, max_position_embeddings=1024)
-    decoder = load(skerry.quantize(tmp_path, tmp_path / "model.gguf", scheme="Q4_K_M", progress=False).path).decoder
+    decoder = load(
+        skerry.quantize(tmp_path, tmp_path / "model.gguf", scheme="Q4_K_M", effort="fast", progress=False).path
+    ).decoder
     assert {weight.format.name for weight in decoder.weights} == {"F32", "Q4_K", "Q6_K", "Q5_0", "Q8_0"}
     limits, rng = Limits(700, 1024, 32, 4), np.random.default_rng(0)
     tokens, other = rng.integers(0, 331, (2, 600)).tolist()

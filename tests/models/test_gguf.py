@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from skerry.quantization import quantize_model
 from tests.models.editing import edited, export, exported_tensors, write_plain_gguf
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants import CONVERTIBLE, IN_LLAMA_CPP, VARIANTS
 from tests.models.variants.llama import VARIANTS as LLAMAS
+from tests.quantizing import quantize_fast
 
 # One process for all, because the converter is slow to start. Tiny models have no tokenizer for it to write.
 CONVERT = """
@@ -87,7 +87,7 @@ def test_exports_what_llama_cpp_converts(tiny, converted, variant):
 @pytest.mark.parametrize("variant", IN_LLAMA_CPP)
 def test_llama_cpp_runs_what_skerry_wrote(tiny, llama_cpp, tmp_path, variant):
     """Neither side rounds its cache here. llama.cpp runs in a process of its own, because it aborts on a bad file."""
-    path = quantize_model(load(tiny(variant).folder), tmp_path / "model.gguf", "F32", progress=False).path
+    path = quantize_fast(load(tiny(variant).folder), tmp_path / "model.gguf", "F32").path
     script = Path(__file__).with_name("llama_cpp_logits.py")
     logits = subprocess.check_output([sys.executable, "-S", script, llama_cpp / "bin", path, *map(str, TOKENS)])
     with torch.no_grad():
@@ -116,7 +116,7 @@ def test_quantize_says_what_llama_cpp_will_not_follow(tiny, tmp_path, caplog, va
     source = edited(tiny(variant).folder, tmp_path, **changes)
     for name in ("from-folder.gguf", "from-gguf.gguf"):
         caplog.clear()
-        source = quantize_model(load(source), tmp_path / name, "F32", progress=False).path
+        source = quantize_fast(load(source), tmp_path / name, "F32").path
         (line,) = caplog.messages
         assert f"llama.cpp does not follow this model's {settings}, so" in line
 

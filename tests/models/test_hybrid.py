@@ -14,12 +14,12 @@ from skerry.backends.torch.weights import TorchWeights
 from skerry.executor import Chunk
 from skerry.layers.decoder import Decoder
 from skerry.planning import plan_formats
-from skerry.quantization import quantize_model
 from skerry.rules import SCHEMES
 from tests.models.editing import ABSENT, edited, exported_tensors, write_plain_gguf
 from tests.models.running import PAGES, PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.hybrid import HYBRID
 from tests.quantization.test_rules import llama_quantize_types
+from tests.quantizing import quantize_fast
 from tests.tiny import load_reference, save_tiny
 
 
@@ -120,7 +120,7 @@ def test_mixes_give_the_types_that_llama_quantize_does(architecture, llama_cpp, 
     wide |= {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
     save_tiny(tmp_path, architecture, dtype="bfloat16", **HYBRID | wide | {"num_hidden_layers": 8, "layer_types": None})
     model = load(tmp_path)
-    source = quantize_model(model, tmp_path / "source.gguf", "BF16", progress=False).path
+    source = quantize_fast(model, tmp_path / "source.gguf", "BF16").path
     for scheme in SCHEMES:
         planned = {weight.gguf_name: format.name for weight, format in plan_formats(model, scheme).items()}
         assert planned == llama_quantize_types(llama_cpp, source, scheme), scheme

@@ -77,7 +77,7 @@ def test_a_config_that_does_not_fit_is_refused(tiny, tmp_path, config, fault):
 
 
 def test_mixes_differ_from_llama_quantize_only_by_its_own_rules(wide, llama_cpp, tmp_path):
-    source = skerry.quantize(wide[0], tmp_path / "source.gguf", scheme="BF16", progress=False).path
+    source = skerry.quantize(wide[0], tmp_path / "source.gguf", scheme="BF16", effort="fast", progress=False).path
     raised = ["token_embd.weight", "output.weight", "blk.1.ffn_gate_inp.weight", "blk.2.ffn_gate_inp.weight"]
     for scheme in SCHEMES:
         expected = llama_quantize_types(llama_cpp, source, scheme)
@@ -91,7 +91,7 @@ def test_mixes_differ_from_llama_quantize_only_by_its_own_rules(wide, llama_cpp,
 
 @pytest.mark.parametrize("scheme", ["Q4_K_M", "Q6_K"])
 def test_llama_cpp_runs_the_quantized_file(wide, llama_cpp, tmp_path, make_executor, scheme):
-    path = skerry.quantize(wide[0], tmp_path / "model.gguf", scheme=scheme, progress=False).path
+    path = skerry.quantize(wide[0], tmp_path / "model.gguf", scheme=scheme, effort="fast", progress=False).path
     ours, script = make_executor(load(path).decoder).run([PROMPT]), Path(__file__).with_name("llama_cpp_logits.py")
     output = subprocess.check_output([sys.executable, "-S", script, llama_cpp / "bin", path, *map(str, TOKENS)])
     assert np.std(np.frombuffer(output, np.float32).reshape(ours.shape) - ours) < 0.1  # each rounds its activations
@@ -103,7 +103,7 @@ def test_generates_what_transformers_does_from_the_folder_and_from_gguf(wide, tm
     prompt = tokens = [257, *b" sea"]
     for _ in range(6):
         tokens = [*tokens, int(reference_logits(reference, tokens)[-1].argmax())]
-    path = skerry.quantize(folder, tmp_path / "model.gguf", scheme="F32", progress=False).path
+    path = skerry.quantize(folder, tmp_path / "model.gguf", scheme="F32", effort="fast", progress=False).path
     assert gguf.GGUFReader(path).fields["tokenizer.ggml.pre"].contents() == "kimi-k2"
     for source in (folder, path):
         with skerry.load(source) as model:

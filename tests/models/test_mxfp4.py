@@ -6,11 +6,11 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from skerry.planning import plan_formats
-from skerry.quantization import quantize_model
 from tests.models.editing import edited
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.test_gguf import convert
 from tests.quantization.test_rules import llama_quantize_types
+from tests.quantizing import quantize_fast
 from tests.tiny import load_reference, reference_logits
 
 
@@ -48,14 +48,12 @@ def test_the_folder_runs_packed(published, make_executor):
 def test_integer_schemes_copy_the_experts_and_float_schemes_decode_them(published, tmp_path):
     folder, expected = published
     model = load(folder)
-    written = load(quantize_model(model, tmp_path / "small.gguf", "Q4_K_M", progress=False).path)
+    written = load(quantize_fast(model, tmp_path / "small.gguf", "Q4_K_M").path)
     assert expert_formats((weight, weight.format) for weight in written.decoder.weights) == {"MXFP4"}
     for ours, theirs in zip(written.decoder.weights, model.decoder.weights, strict=True):
         if ours.role == "expert":
             np.testing.assert_array_equal(ours.floats(), theirs.floats())
-    assert_same_logits(
-        torch_logits(load(quantize_model(model, tmp_path / "f.gguf", "F32", progress=False).path)), expected
-    )
+    assert_same_logits(torch_logits(load(quantize_fast(model, tmp_path / "f.gguf", "F32").path)), expected)
 
 
 def test_llama_cpp_converts_and_quantizes_it_alike(published, llama_cpp, tmp_path):

@@ -7,10 +7,10 @@ import torch
 
 from skerry.checkpoints import open_checkpoint, read_json
 from skerry.errors import SkerryError
-from skerry.quantization import quantize_model
 from tests.models.editing import ABSENT, edited, export, exported_tensors, write_plain_gguf
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.llama import YARN
+from tests.quantizing import quantize_fast
 from tests.tiny import load_reference, reference_logits
 
 
@@ -54,7 +54,7 @@ def test_experts_of_one_layer_in_different_formats(tiny, tmp_path, make_executor
     model = load(edited(tiny("mixtral").folder, tmp_path, mix))
     assert {part.format.name for part in model.decoder.blocks[0].feedforward.experts.up.weight.parts} == {"F16", "F32"}
     expected = reference_logits(load_reference(tmp_path), TOKENS)
-    for loaded in (model, load(quantize_model(model, tmp_path / "model.gguf", "F32", progress=False).path)):
+    for loaded in (model, load(quantize_fast(model, tmp_path / "model.gguf", "F32").path)):
         assert_same_logits(make_executor(loaded.decoder).run([PROMPT]), expected)
 
 
@@ -76,7 +76,7 @@ def test_a_gguf_with_a_prediction_layer_runs_and_is_quantized_without_it(tiny, t
     metadata = model.gguf_metadata() | {k: gguf.GGUFValue(v, gguf.GGUFValueType.UINT32) for k, v in counts.items()}
     tensors = exported_tensors(model) | {"blk.3.nextn.enorm.weight": np.ones(192, np.float32)}
     source = write_plain_gguf(tmp_path / "source.gguf", metadata, tensors)
-    written = quantize_model(load(source), tmp_path / "out.gguf", "F32", progress=False).path
+    written = quantize_fast(load(source), tmp_path / "out.gguf", "F32").path
     assert [open_checkpoint(written).metadata.get(key) for key in counts] == [3, None]
     for path in (source, written):
         assert_is_variant(path, tiny("glm4-moe"))

@@ -21,12 +21,12 @@ from skerry.executor import Chunk
 from skerry.models import check_config
 from skerry.planning import plan_formats
 from skerry.planning.placement import Device, Hardware, plan_limits, plan_placement
-from skerry.quantization import quantize_model
 from skerry.rules import SCHEMES
 from tests.models.editing import ABSENT, edited, exported_tensors, write_plain_gguf
 from tests.models.running import LIMITS, PAGES, PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.qwen4 import END_OF_TEXT, QWEN4
 from tests.quantization.test_rules import llama_quantize_types
+from tests.quantizing import quantize_fast
 from tests.tiny import load_reference, reference_logits, save_tiny
 
 MODULE = "model.layers.2.ple.ple_embedding"
@@ -109,12 +109,12 @@ def test_shards_in_fp8_that_share_a_scale(tiny, tmp_path):
         reference.get_parameter(f"{TABLE}.weight").data = codes.float() * scale.float()
 
     model = load(edited(tiny("qwen4-exp").folder, tmp_path, to_fp8, quantization_config={"quant_method": "fp8"}))
-    for each in (model, load(quantize_model(model, tmp_path / "model.gguf", "F32", progress=False).path)):
+    for each in (model, load(quantize_fast(model, tmp_path / "model.gguf", "F32").path)):
         assert_same_logits(torch_logits(each), reference_logits(reference, TOKENS))
 
 
 def test_a_quantized_table_is_read_in_its_format(tiny, tmp_path):
-    path = quantize_model(load(tiny("qwen4-exp").folder), tmp_path / "model.gguf", "Q4_K_M", progress=False).path
+    path = quantize_fast(load(tiny("qwen4-exp").folder), tmp_path / "model.gguf", "Q4_K_M").path
     (stored,) = (each for each in gguf.GGUFReader(path).tensors if each.name == "per_layer_token_embd.weight")
     theirs = load_reference(tiny("qwen4-exp").folder).get_submodule(MODULE)
     theirs.ngram_embedding.weight.data = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
@@ -211,7 +211,7 @@ def test_quantizing_holds_little_of_the_table(tiny, tmp_path):
     model = load(with_sparse_table(tiny("qwen4-exp").folder, tmp_path, 2 << 20))  # 256 MiB as floats
     tracemalloc.start()
     try:
-        path = quantize_model(model, tmp_path / "model.gguf", "Q8_0", progress=False).path
+        path = quantize_fast(model, tmp_path / "model.gguf", "Q8_0").path
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -226,7 +226,7 @@ def test_mixes_give_the_types_that_llama_quantize_does(llama_cpp, tmp_path, tied
     layers = {"num_hidden_layers": 8, "layer_types": None}
     save_tiny(tmp_path, "qwen4_exp_text", dtype="bfloat16", **QWEN4 | wide | layers)
     model = load(tmp_path)
-    source = quantize_model(model, tmp_path / "source.gguf", "BF16", progress=False).path
+    source = quantize_fast(model, tmp_path / "source.gguf", "BF16").path
     for scheme in SCHEMES:
         planned = {weight.gguf_name: format.name for weight, format in plan_formats(model, scheme).items()}
         assert planned == llama_quantize_types(llama_cpp, source, scheme), scheme

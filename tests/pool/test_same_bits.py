@@ -81,7 +81,7 @@ def test_a_split_gguf_in_small_pieces_with_and_without_the_page_cache(tmp_path, 
     monkeypatch.setattr("skerry.backends.cpu.pool.pool.free_memory", lambda: free)
     monkeypatch.setattr("skerry.backends.cpu.pool.experts._PIECE_BYTES", 5000)
     save_tiny(tmp_path, "granitemoe", hidden_size=256, max_position_embeddings=1024)
-    made = skerry.quantize(tmp_path, tmp_path / "model.gguf", scheme="Q4_K_M", progress=False)
+    made = skerry.quantize(tmp_path, tmp_path / "model.gguf", scheme="Q4_K_M", effort="fast", progress=False)
     decoder = load(split(made.path, tmp_path / "split")).decoder
     assert len({part.path for weight in decoder.weights for part in weight.parts if weight.role == "expert"}) > 1
     assert_same_bits(decoder)

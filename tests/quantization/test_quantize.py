@@ -9,12 +9,13 @@ import pytest
 
 from skerry.checkpoints.gguf_writer import PlannedTensor, typed_metadata, write_gguf
 from skerry.errors import SkerryError
-from skerry.quantization import pieces, quantize_model
+from skerry.quantization import pieces
 from tests.quantization.models import copy_with_value, open_model
+from tests.quantizing import quantize_fast
 
 
 def quantize(source, out, scheme="Q4_K_M", **options):
-    return quantize_model(open_model(source), out, scheme, progress=False, **options)
+    return quantize_fast(open_model(source), out, scheme, **options)
 
 
 @pytest.fixture(params=["dense", "mixture"])

@@ -7,10 +7,10 @@ import pytest
 from skerry.errors import SkerryError
 from skerry.formats import F16, F32
 from skerry.planning import plan_formats
-from skerry.quantization import quantize_model
 from skerry.rules import SCHEMES, Match, Rule, deciding_rule, scheme_named
 from tests.models.variants import VARIANTS
 from tests.quantization.models import open_model
+from tests.quantizing import quantize_fast
 from tests.tiny import save_tiny
 
 
@@ -75,7 +75,7 @@ def test_mixes_give_the_types_that_llama_quantize_does(shape, llama_cpp, tmp_pat
     architecture, config = SHAPES[shape]
     save_tiny(tmp_path, architecture, dtype="bfloat16", **config)
     model = open_model(tmp_path)
-    source = quantize_model(model, tmp_path / "source.gguf", "BF16", progress=False).path
+    source = quantize_fast(model, tmp_path / "source.gguf", "BF16").path
     for scheme in SCHEMES:
         planned = {weight.gguf_name: format.name for weight, format in plan_formats(model, scheme).items()}
         assert planned == llama_quantize_types(llama_cpp, source, scheme), scheme

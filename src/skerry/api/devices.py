@@ -66,6 +66,12 @@ def choose_devices(device: str, backend: str, threads: int | None, device_map: M
     return Devices(host, threads, tuple(device for device in chosen if not device.is_host), automatic)
 
 
+def tuning_devices(device: str) -> list[str]:
+    _require("torch", "--effort tuned", extra="tune")
+    backend = "auto" if str(device).strip().lower() == "auto" else "torch"  # a card that is named needs no Triton
+    return [each.name for each in choose_devices(device, backend, None, {}).accelerators] or ["cpu"]
+
+
 def _cards() -> list[str]:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not any(Path(file).exists() for file in _DRIVER_FILES):

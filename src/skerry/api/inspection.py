@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 
 from skerry.api.capacity import place, state_bytes_per_sequence
 from skerry.api.choices import DeviceMemory, DumpChoice, FormatChoice, device_memory, dump_choices, format_choices
@@ -12,9 +11,9 @@ from skerry.api.reformatting import changed_sizes, format_changes
 from skerry.api.sources import Opened, open_with_options
 from skerry.formats import Format
 from skerry.layers.cache_format import with_cache_format
-from skerry.layers.decoder import Decoder, find
+from skerry.layers.decoder import find
 from skerry.layers.feedforward import RoutedExperts
-from skerry.ops import NgramTable
+from skerry.layers.reads import shares_read
 from skerry.planning.placement import Choice
 from skerry.rules import Remark
 from skerry.weights import Weight
@@ -75,7 +74,7 @@ def inspect_opened(request: Opened) -> Inspection:
     changes = format_changes(opened, scheme, request.rules)
     plan = {weight: changes.get(weight, weight.format) for weight in decoder.weights}
     sizes = {weight: weight.nbytes for weight in plan} | changed_sizes(changes)
-    shares = _shares_read(decoder)
+    shares = shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
     loaded_bytes = sum(size for weight, size in sizes.items() if not weight.stays_in_file)
     placement = place(decoder, opened.checkpoint, request.device, rules, request.asked_context, sizes)
@@ -115,16 +114,6 @@ def inspect_opened(request: Opened) -> Inspection:
         idle_rules=list(request.remarks),
         refusal=placement.refusal,
     )
-
-
-def _shares_read(decoder: Decoder) -> dict[Weight, Fraction]:
-    """How much of each weight one token reads. The embedding counts only where the head shares it."""
-    shares = dict.fromkeys(find((decoder.blocks, decoder.head), Weight), Fraction(1))
-    for layer in find(decoder, RoutedExperts):
-        shares |= dict.fromkeys(find(layer.experts, Weight), Fraction(layer.routing.active, layer.routing.experts))
-    for table in find(decoder, NgramTable):
-        shares[table.weight] = Fraction(len(table.sizes), table.weight.shape[0])
-    return shares
 
 
 def _groups(plan: Mapping[Weight, Format], sizes: Mapping[Weight, int]) -> list[WeightGroup]:

@@ -1,17 +1,24 @@
 """`skerry.quantize`."""
 
+import os
 import sys
+from pathlib import Path
 from typing import Never
 
-from skerry.api.devices import check_threads
-from skerry.api.sources import Source, check_path, open_model
-from skerry.engine.arguments import check_choice, check_keywords
+from skerry.api.devices import check_threads, tuning_devices
+from skerry.api.sources import Source, check_path, fit_rules, open_model, open_rules
+from skerry.checkpoints.atomic import check_destination
+from skerry.engine.arguments import byte_size, check_choice, check_keywords, check_number, whole_number
 from skerry.errors import SkerryError
 from skerry.formats import FloatFormat
 from skerry.quantization import Summary, quantize_model
 from skerry.quantization.exports import checked_request
+from skerry.quantization.method import CALIBRATION_TOKENS, EFFORTS, Method
+from skerry.quantization.source import source_files
+from skerry.rules import write_rules
 
 _OTHER_FORMATS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".h5", ".tflite", ".ggml")
+_MOST_TOKENS = 1 << 22
 
 
 def quantize(
@@ -19,37 +26,72 @@ def quantize(
     out: Source,
     *,
     scheme: str | None = None,
-    effort: str = "fast",
+    size: int | str | None = None,
+    bits: float | None = None,
+    effort: str = "calibrated",
+    calibration: Source | None = None,
+    calibration_tokens: int = CALIBRATION_TOKENS,
+    rules: Source | None = None,
+    save_rules: Source | None = None,
     format: str | None = None,
     group_size: int | None = None,
     split_size: int | str | None = None,
     card: bool = False,
     force: bool = False,
+    seed: int = 0,
+    device: str = "auto",
     threads: int | None = None,
     progress: bool = True,
     **unknown: Never,
 ) -> Summary:
-    """Write `model` to `out`, which appears whole or not at all, and replaces an earlier output only with `force`."""
+    """Write `model` to `out`, which appears whole or not at all, and replaces an earlier output only with `force`.
+
+    Give a `scheme`, or have each tensor's format chosen to fit a `size` such as "780MiB", or `bits` for each weight.
+    """
+    # Whatever needs no model is checked first, so that a mistake does not cost a download.
     check_keywords(unknown, list(quantize.__kwdefaults__ or ()))
     check_path("out", out)
-    check_choice("effort", effort, "fast")
-    request = checked_request(out, scheme, format, group_size, split_size)  # so that a mistake does not cost a download
+    check_choice("effort", effort, *EFFORTS)
+    given = [f"--{name}" for name, value in (("scheme", scheme), ("size", size), ("bits", bits)) if value is not None]
+    if len(given) > 1:
+        raise SkerryError(f"{' and '.join(given)} each decide the formats. Give only one of them.")
+    size = None if size is None else byte_size("size", size)
+    if bits is not None:
+        check_number("bits", bits, 1, 32)
+    request = checked_request(out, scheme, format, group_size, split_size, card, force)
     if request.format == "gguf" and (suffix := request.path.suffix).lower() in _OTHER_FORMATS:
         raise SkerryError(f"The output is a GGUF file, but {suffix} names another format. End its name in .gguf.")
-    threads = check_threads(threads)
-    source = open_model(model)
-    summary = quantize_model(
-        source,
-        out,
-        scheme,
-        force,
-        threads,
-        progress,
-        format=format,
-        group_size=group_size,
-        split_size=split_size,
-        card=card,
+    effort, text, saved = effort.lower(), _path("calibration", calibration), _path("save_rules", save_rules)
+    if text and effort == "fast":
+        raise SkerryError("--effort fast rounds with no calibration. Drop it, or drop --calibration.")
+    if text and (not text.exists() or text.is_dir()):
+        raise SkerryError(f"There is no calibration file at {text}. Check the path.")
+    if saved:
+        check_destination(saved, force)
+    rule_file = open_rules(rules)
+    tokens, seed = (
+        whole_number("calibration_tokens", calibration_tokens, 1, _MOST_TOKENS),
+        whole_number("seed", seed, 0),
     )
+    threads, devices = check_threads(threads), tuning_devices(device) if effort == "tuned" else ()
+
+    source = open_model(model)
+    kept = [request.path, *([text] if text else []), *source_files(source.checkpoint)]
+    if saved and os.path.realpath(saved) in map(os.path.realpath, kept):
+        raise SkerryError(f"{saved} is a file that this run reads or writes. Save the rules under another name.")
+    if bits is not None:
+        size = int(bits * sum(weight.size for weight in source.decoder.weights) / 8)
+    method = Method(effort, size, fit_rules(rule_file, source).rules, text, tokens, seed, devices)
+    summary = quantize_model(source, request, method, threads, progress)
+    if saved:
+        write_rules(saved, summary.rules, force)
     if progress and not all(isinstance(weight.format, FloatFormat) for weight in source.decoder.weights):
         print("The source was already quantized. Its original weights would give a better result.", file=sys.stderr)
     return summary
+
+
+def _path(name: str, given: Source | None) -> Path | None:
+    if given is None:
+        return None
+    check_path(name, given)
+    return Path(given).expanduser()

@@ -12,7 +12,8 @@ from typer.core import TyperCommand
 import skerry
 from skerry.api.load_options import LoadOptions
 from skerry.cli import options as shared
-from skerry.cli.options import Json, Source, Threads, loads_model, numbers
+from skerry.cli.options import Json, Source, loads_model, numbers
+from skerry.cli.quantizing import quantize
 from skerry.cli.serving import serve
 from skerry.cli.terminal import note
 
@@ -119,41 +120,7 @@ def run(
 app.command(cls=_Command)(serve)
 
 
-@app.command(cls=_Command)
-def quantize(
-    model: Source,
-    out: Annotated[Path, Option("--out", "--output", "-o", help="The GGUF file or the folder to write.")],
-    scheme: Annotated[
-        str | None, Option(help="A llama.cpp name, W4A16, W8A16, W3A16, W2A16 or W8A8. [default: Q4_K_M or W4A16]")
-    ] = None,
-    effort: Annotated[str, Option(help="fast: a scale search with no calibration.")] = "fast",
-    format: Annotated[
-        str | None, Option(help="gguf, gptq, awq or compressed-tensors. [default: by the scheme]")
-    ] = None,
-    group_size: Annotated[
-        int | None, Option(help="Columns that share a scale in W4A16 and its like; -1 for a row. [default: 128]")
-    ] = None,
-    split_size: Annotated[str | None, Option(metavar="SIZE", help="The most in one file, such as 48GB.")] = None,
-    card: Annotated[bool, Option("--card", help="Write a model card too.")] = False,
-    force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
-    threads: Threads = None,
-) -> None:
-    """Write a quantized copy of a model."""
-    from skerry.cli import reports
-
-    summary = skerry.quantize(
-        model,
-        out,
-        scheme=scheme,
-        effort=effort,
-        format=format,
-        group_size=group_size,
-        split_size=split_size,
-        card=card,
-        force=force,
-        threads=threads,
-    )
-    reports.show_quantization(summary)
+app.command(cls=_Command)(quantize)
 
 
 @app.command(cls=_Command)

@@ -35,7 +35,12 @@ def show_table(rows: Sequence[Sequence[object]], left_columns: int = 2, ends_in_
 def show_quantization(summary: Summary) -> None:
     formats = ", ".join(f"{count} {name}" for name, count in summary.formats.items())
     note(f"Took {summary.seconds:.1f} s. Tensors: {formats}.")
-    result = f"{summary.scheme}, {size_text(summary.size)}, {summary.bits_per_weight:.2f} bits a weight"
+    result = (
+        f"{summary.scheme or 'a measured mix'}, {size_text(summary.size)}, {summary.bits_per_weight:.2f} bits a weight"
+    )
+    result += f", {size_text(summary.bytes_read_per_token)} read for each token"
+    for what, figure in summary.divergence.described().items() if summary.divergence else ():
+        note(f"{what[0].upper()}{what[1:]}: {figure}")
     print(visible(f"{summary.path}: {result}"), flush=True)
 
 

@@ -1,27 +1,33 @@
 """Quantize a model to files."""
 
 import logging
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from skerry.layers.reads import shares_read
 from skerry.machine import default_threads
 from skerry.models import Model
+from skerry.planning.formats import format_rules
 from skerry.progress import progress_bar
-from skerry.quantization.exports import Plan, Recipe, Request, checked_request, open_output
+from skerry.quantization.exports import Output, Plan, Recipe, Request, Written, open_output
+from skerry.quantization.method import Divergence, Method, Quantized, uncalibrated
 from skerry.quantization.source import source_name
+from skerry.rules import Match, Rule
 
 
 @dataclass(frozen=True)
 class Summary:
     path: Path
-    scheme: str
+    scheme: str | None  # None for a measured mix
     size: int  # of all the files, in bytes
     parameters: int
     formats: Mapping[str, int]  # how many tensors took each
     seconds: float
+    bytes_read_per_token: int  # which sets the speed of decoding
+    divergence: Divergence | None  # on held-out text; not measured with the fast effort
+    rules: tuple[Rule, ...]  # that give the same formats again, beside the same scheme or none
 
     @property
     def bits_per_weight(self) -> float:
@@ -29,38 +35,45 @@ class Summary:
 
 
 def quantize_model(
-    model: Model,
-    out: str | os.PathLike[str],
-    scheme: str | None,
-    force: bool = False,
-    threads: int | None = None,
-    progress: bool = True,
-    *,
-    format: str | None = None,
-    group_size: int | None = None,
-    split_size: int | str | None = None,
-    card: bool = False,
+    model: Model, request: Request, method: Method, threads: int | None = None, progress: bool = True
 ) -> Summary:
     """The output appears whole or not at all. It replaces another only with `force`, and never the model's own."""
-    request = checked_request(out, scheme, format, group_size, split_size, card, force)
-    summary = write_model(model, request, threads, progress)
+    started, output, threads = time.monotonic(), open_output(model, request), threads or default_threads()
+    if method.effort == "fast" and method.size is None:
+        result = uncalibrated(output, output.plan(method.rules), Recipe(request.scheme, {"effort": "fast"}))
+        written = write(output, result, threads, progress)
+    else:
+        from skerry.quantization.pipeline import quantized
+
+        with quantized(output, method, threads, progress) as result:
+            written = write(output, result, threads, progress)
+    if request.card:
+        output.write_card(written, result.recipe, result.divergence.described() if result.divergence else {})
     if request.format == "gguf" and (settings := model.unlike_llama_cpp):
         logging.getLogger("skerry").warning(
             f"llama.cpp does not follow this model's {', '.join(settings)}, so its results will differ from Skerry's."
         )
-    return summary
+    ruled = format_rules(model, None, method.rules)
+    return Summary(
+        written.path,
+        result.recipe.scheme,
+        written.size,
+        sum(weight.size for weight in result.plan),
+        written.formats,
+        time.monotonic() - started,
+        _bytes_read(output, result.plan),
+        result.divergence,
+        tuple(Rule(Match(name=w.name), format) for w, format in result.plan.items() if ruled[w] or w in result.chosen),
+    )
 
 
-def write_model(
-    model: Model, request: Request, threads: int | None, progress: bool, plan: Plan | None = None
-) -> Summary:
-    """As `quantize_model`, for a file that only Skerry will read. A `plan` takes the scheme's place."""
-    started, output = time.monotonic(), open_output(model, request)
-    recipe, plan = Recipe(None if plan else request.scheme, {"effort": "fast"}), plan or output.plan()
-    weights = {weight: output.encoded(weight, format) for weight, format in plan.items()}
-    parameters, title = sum(weight.size for weight in plan), f"Quantizing {source_name(model.checkpoint)}"
-    with progress_bar(f"{title} to {request.scheme}", parameters, progress) as advance:
-        written = output.write(weights, recipe, threads or default_threads(), advance)
-    if request.card:
-        output.write_card(written, recipe, {})
-    return Summary(written.path, request.scheme, written.size, parameters, written.formats, time.monotonic() - started)
+def write(output: Output, result: Quantized, threads: int, progress: bool) -> Written:
+    name, scheme = source_name(output.model.checkpoint), result.recipe.scheme or "its mix of formats"
+    title = "Writing" if result.divergence else f"Quantizing {name} to {scheme}"  # fast rounding happens as it writes
+    with progress_bar(title, sum(weight.size for weight in result.plan), progress) as advance:
+        return output.write(result.weights, result.recipe, threads, advance)
+
+
+def _bytes_read(output: Output, plan: Plan) -> int:
+    shares = shares_read(output.model.decoder)
+    return round(sum(output.weight_size(weight, plan[weight]) * share for weight, share in shares.items()))

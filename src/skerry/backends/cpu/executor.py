@@ -1,6 +1,6 @@
 """Runs a model on the CPU: record its forward once, pack its weights, then replay."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -40,6 +40,7 @@ class CpuExecutor:
         isa: InstructionSet | None = None,
         pool_bytes: int | None = None,
         borrowing: bool = False,
+        recording: Callable[..., Recorder] = Recorder,
     ) -> None:
         """With `pool_bytes`, routed experts stay in their files until a step needs them, and take at most that much.
 
@@ -62,7 +63,7 @@ class CpuExecutor:
         self.pool = None
         if pool_bytes is not None and routed:
             self.pool = ExpertPool(routed, self._weights, pool_bytes, self._team.threads)
-        recorder = Recorder(self.isa, self._step, self._weights, cache, self.pool)
+        recorder = recording(self.isa, self._step, self._weights, cache, self.pool)
         self._state = recorder.input(decoder.state_width) if blocks.start else None
         result = decoder.forward(recorder, blocks, self._state)
         self._result_width = result.width
