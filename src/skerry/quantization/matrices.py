@@ -13,6 +13,7 @@ from skerry.quantization.calibration import Statistics
 from skerry.quantization.calibration.moments import Moments
 from skerry.quantization.encoder import UnstorableError
 from skerry.quantization.rounding import Metric
+from skerry.quantization.smoothing import Smoothing
 from skerry.quantization.stages import Stage
 from skerry.weights import Weight, row_count
 
@@ -24,8 +25,11 @@ class Knowledge:
     statistics: Statistics
     importance: Mapping[Weight, np.ndarray]  # the user's importance matrix, which stands in for the moments
     columns: Mapping[Weight, np.ndarray]  # for the weights whose columns the output reorders
-    rescaled: Mapping[Weight, Weight]  # by smoothing
-    factors: Mapping[Weight, np.ndarray]  # by which smoothing multiplied each column, and divided its input
+    smoothing: Smoothing
+
+    def source(self, weight: Weight) -> Weight:
+        """What is to be rounded in its place."""
+        return self.smoothing.weights.get(weight, weight)
 
     @contextmanager
     def of(self, stage: Stage) -> Iterator["Matrices"]:
@@ -52,7 +56,7 @@ class Matrices:
 
     def values(self, weight: Weight, matrix: int, rows: slice) -> np.ndarray:
         """float32 [rows, columns]. The slice may have a step."""
-        parts, height = self.known.rescaled.get(weight, weight).parts, weight.shape[-2]
+        parts, height = self.known.source(weight).parts, weight.shape[-2]
         place, first = divmod(matrix * height, row_count(parts[0]))
         start, stop, step = rows.indices(height)
         values = dequantize(parts[place].format, parts[place].rows(first + start, first + stop)[::step])
@@ -66,7 +70,7 @@ class Matrices:
             moment = self.moments.moment(weight, matrix)
             if (order := known.columns.get(weight)) is not None:
                 moment = moment[np.ix_(order, order)]
-        if (factors := known.factors.get(weight)) is not None:
+        if (factors := known.smoothing.factors.get(weight)) is not None:
             moment /= factors if moment.ndim == 1 else np.outer(factors, factors)
         *embedding, own = known.statistics.effects(weight) or [0]
         if embedding and own:  # the head is the embedding too, where an error counts alike in every direction
@@ -76,7 +80,7 @@ class Matrices:
 
     def peak(self, weight: Weight, matrix: int) -> float:
         """The largest magnitude of its input."""
-        return float((self.moments.peaks(weight)[matrix] / self.known.factors.get(weight, 1)).max())
+        return float((self.moments.peaks(weight)[matrix] / self.known.smoothing.factors.get(weight, 1)).max())
 
 
 @contextmanager

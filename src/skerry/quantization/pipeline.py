@@ -4,83 +4,84 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from skerry.formats import FloatFormat
+from skerry.formats import FloatFormat, Format, GroupedScheme
+from skerry.layers.rebuilding import with_weights
+from skerry.planning.placement.usage import experts_by_block
 from skerry.progress import progress_bar
 from skerry.quantization.allocation import Budget, estimate_losses
-from skerry.quantization.calibration import Samples, Statistics, calibrated, draw_samples
+from skerry.quantization.calibration import Samples, calibrated, draw_samples
 from skerry.quantization.exports import Output, Plan, Recipe
+from skerry.quantization.importance import read_importance
 from skerry.quantization.keeping import digest
 from skerry.quantization.matrices import Knowledge
 from skerry.quantization.measuring import measure
 from skerry.quantization.method import Method, Quantized, uncalibrated
+from skerry.quantization.smoothing import Smoothing, smoothed
 from skerry.quantization.stage_rounding import formats_of, round_stage
 from skerry.quantization.stages import stages_of
-from skerry.quantization.work import Work, work_beside
+from skerry.quantization.work import Work, check_room, work_beside
 from skerry.text import load_text
 from skerry.weights import Weight
 
-_PROBING_TOKENS = 4096  # where calibration is only for choosing formats
+_PROBING_TOKENS = 8192  # where the moments are not for rounding
 
 
 @contextmanager
 def quantized(output: Output, method: Method, threads: int, progress: bool) -> Iterator[Quantized]:
     """The weights can be read until the context ends. If it ends in an error, they are kept for the next run."""
     model, is_fast = output.model, method.effort == "fast"
-    importance: dict[Weight, np.ndarray] = {}
+    importance = (method.calibration and read_importance(method.calibration, model.decoder.weights)) or {}
     text = None if importance else method.calibration
     tokens = min(method.calibration_tokens, _PROBING_TOKENS) if importance or is_fast else method.calibration_tokens
     samples = draw_samples(model.decoder, load_text(model.checkpoint), text, tokens, method.seed)
-    source = "importance matrix" if importance else "the user's text" if text else "Skerry's text"
-    settings: dict[str, str | int] = {
-        "effort": method.effort,
-        "calibration": source,
-        "calibration_tokens": samples.tokens,
-    }
-    recipe = Recipe(output.request.scheme if method.size is None else None, {**settings, "seed": method.seed})
-    budget = None if method.size is None else Budget(output, method.rules, recipe, method.size)
+    source = "an importance matrix" if importance else "the user's text" if text else "Skerry's text"
+    recipe = Recipe(
+        output.request.scheme if method.size is None else None,
+        {"effort": method.effort, "calibration": source, "calibration_tokens": samples.tokens, "seed": method.seed},
+        [np.zeros(experts) for experts in experts_by_block(model.decoder).values()],  # as large as the true counts
+    )
     plan = output.plan(method.rules)
-    size = method.size or output.size(plan, recipe)
+    budget = None if method.size is None else Budget(output, method.rules, recipe, method.size)
+    size = budget.most if budget else output.size(plan, recipe)
+    check_room(output.request.path, size * (1 if is_fast else 2 if method.effort == "calibrated" else 4))
     with ExitStack() as held:
         held.enter_context(threadpool_limits(1))  # sums then have one order, and the pool has the cores to itself
         pool = ThreadPoolExecutor(threads, "skerry-quantize")
         held.callback(pool.shutdown, cancel_futures=True)
         statistics = held.enter_context(calibrated(model, samples, pool, threads, progress))
-        run = _Run(output, samples, _knowledge(output, statistics, importance or {}), pool, threads, progress)
-        if budget:
-            with run.stages_bar("Choosing formats") as advance:
-                losses = estimate_losses(model.decoder, budget.candidates, run.known, not is_fast, pool, advance)
-            plan = budget.solve(losses)
-        chosen = frozenset(budget.candidates if budget else ())
+        recipe = replace(recipe, expert_counts=statistics.expert_counts())
+        known = Knowledge(statistics, importance, _moved_columns(output), Smoothing({}, {}))
+        run = _Run(output, method, samples, known, pool, threads, progress)
+        plan, chosen = (run.choose(budget), budget.candidates) if budget else (plan, {})
         if is_fast:
             yield uncalibrated(output, plan, recipe, chosen)
             return
-        given = hashlib.sha256(b"".join(values.tobytes() for values in run.known.importance.values())).hexdigest()
-        identity = statistics.folder.name, output.request.format, given
-        work = held.enter_context(work_beside(output.request.path, identity, progress))
-        work.check_room(2 * size)
+        if narrow := {w for w, format in plan.items() if isinstance(format, GroupedScheme) and format.activations}:
+            run = replace(run, known=replace(known, smoothing=smoothed(model, narrow, statistics.peaks)))
+        work = held.enter_context(work_beside(output.request.path, run.identity(), progress))
         weights = run.round(plan, work)
         if method.effort == "tuned":
-            weights = run.tune(weights, work, method)
+            weights = run.tune(weights, work)
         with run.stages_bar("Measuring the divergence") as advance:
             divergence = measure(model.decoder, weights, samples.held_out, threads, advance)
         yield Quantized(plan, weights, recipe, divergence, chosen)
 
 
-def _knowledge(output: Output, statistics: Statistics, importance: Mapping[Weight, np.ndarray]) -> Knowledge:
+def _moved_columns(output: Output) -> dict[Weight, np.ndarray]:
     model = output.model
-    orders = {w: model.gguf_columns(w) for w in model.decoder.weights if output.request.format == "gguf"}
-    columns = {weight: order for weight, order in orders.items() if order is not None}
-    return Knowledge(statistics, importance, columns, {}, {})
+    orders = {weight: model.gguf_columns(weight) for weight in model.decoder.weights if output.request.format == "gguf"}
+    return {weight: order for weight, order in orders.items() if order is not None}
 
 
 @dataclass(frozen=True)
 class _Run:
     output: Output
+    method: Method
     samples: Samples
     known: Knowledge
     pool: Executor
@@ -90,51 +91,55 @@ class _Run:
     def stages_bar(self, title: str) -> AbstractContextManager[Callable[[int], None]]:
         return progress_bar(title, len(stages_of(self.output.model.decoder)), self.progress)
 
+    def identity(self) -> object:
+        """All that a rounded weight depends on, but for its own format."""
+        contents = hashlib.sha256()
+        for values in (*self.known.importance.values(), *self.known.smoothing.factors.values()):
+            contents.update(values.tobytes())
+        return self.known.statistics.folder.name, self.output.request.format, contents.hexdigest()
+
+    def choose(self, budget: Budget) -> Plan:
+        decoder, feeds_back = self.output.model.decoder, self.method.effort != "fast"
+        with self.stages_bar("Choosing formats") as advance:
+            return budget.solve(estimate_losses(decoder, budget.candidates, self.known, feeds_back, self.pool, advance))
+
     def round(self, plan: Plan, work: Work) -> dict[Weight, Weight]:
-        model, rounded = self.output.model, {}
+        model, known, rounded = self.output.model, self.known, {}
         with self.stages_bar("Rounding") as advance:
             for stage in stages_of(model.decoder):
-                with self.known.of(stage) as matrices:
-                    lossy = [w for w in stage.weights if matrices.moments.site(w) and _loses(w, plan)]
+                with known.of(stage) as matrices:
+                    lossy = [w for w in stage.weights if matrices.moments.site(w) and _loses(known.source(w), plan[w])]
                     formats = {weight: formats_of(matrices, weight, plan[weight]) for weight in lossy}
                     wanted = {weight: plan[weight] for weight in lossy if not work.has(weight, formats[weight])}
                     for weight, pieces in round_stage(matrices, wanted, self.pool):
                         work.keep(weight, formats[weight], pieces)
                 for weight in lossy:
                     kept = work.kept(weight, formats[weight])
-                    rounded[weight] = model.from_gguf_columns(weight, kept) if weight in self.known.columns else kept
+                    rounded[weight] = model.from_gguf_columns(weight, kept) if weight in known.columns else kept
                 advance(1)
-        return {weight: rounded.get(weight) or self.output.encoded(weight, format) for weight, format in plan.items()}
+        return {w: rounded.get(w) or self.output.encoded(known.source(w), format) for w, format in plan.items()}
 
-    def tune(self, weights: Mapping[Weight, Weight], work: Work, method: Method) -> dict[Weight, Weight]:
+    def tune(self, weights: Mapping[Weight, Weight], work: Work) -> dict[Weight, Weight]:
         from skerry.quantization.tuning import STEPS, tune
 
-        decoder, samples = self.output.model.decoder, self.samples
-        tuned = work.subfolder(f"tuned-{digest([(weight.name, weight.format.name) for weight in weights.values()])}")
+        method, samples = self.method, self.samples
+        decoder = with_weights(self.output.model.decoder, self.known.smoothing.weights)
+        start = {self.known.source(weight): rounded for weight, rounded in weights.items()}
+        work = work.subfolder(f"tuned-{digest([(weight.name, weight.format.name) for weight in weights.values()])}")
 
         def keep(weight: Weight, rows: np.ndarray) -> Weight:
-            return tuned.keep(weight, [part.format for part in weights[weight].parts], [rows])
+            return work.keep(weight, [part.format for part in start[weight].parts], [rows])
 
         # The held-out text is for the final figure alone, so tuning judges itself on some of the rest.
         judged = max(min(len(samples.held_out), len(samples.training) // 4), 1)
-        training, judges = samples.training[:-judged] or samples.training, samples.training[-judged:]
+        texts = samples.training[:-judged] or samples.training, samples.training[-judged:]
         with progress_bar("Tuning", STEPS * len(decoder.blocks), self.progress) as advance:
-            return tune(
-                decoder,
-                weights,
-                training,
-                judges,
-                keep,
-                tuned.folder,
-                method.devices,
-                self.threads,
-                STEPS,
-                method.seed,
-                advance,
+            tuned = tune(
+                decoder, start, *texts, keep, work.folder, method.devices, self.threads, STEPS, method.seed, advance
             )
+        return {weight: tuned[self.known.source(weight)] for weight in weights}
 
 
-def _loses(weight: Weight, plan: Plan) -> bool:
+def _loses(weight: Weight, planned: Format | GroupedScheme) -> bool:
     """Floats are as near as they can be, and a weight that is stored as planned is copied."""
-    planned = plan[weight]
     return not isinstance(planned, FloatFormat) and any(part.format != planned for part in weight.parts)

@@ -1,5 +1,6 @@
 """The folder beside the output in which rounded weights wait to be written, and from which a killed run resumes."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -39,29 +40,34 @@ class Work:
         parts = (StoredTensor(weight.name, format, shape, path, place * size) for place, format in enumerate(formats))
         return replace(weight, parts=tuple(parts))
 
-    def check_room(self, needed: int) -> None:
-        needed -= sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
-        if needed > (free := shutil.disk_usage(self.folder).free):
-            raise DestinationError(
-                f"Not enough disk space in {self.folder.parent.parent}: the output and the rounded layers that it is "
-                f"made from need {needed / 2**20:,.1f} MiB, and {free / 2**20:,.1f} MiB is free. Make room, or choose "
-                "another folder."
-            )
-
     def _path(self, weight: Weight, formats: Sequence[Format]) -> Path:
-        return self.folder / f"{weight.gguf_name}.{formats[0].name}"
+        return self.folder / f"{weight.gguf_name}.{formats[0].name}.{formats[0].block_bytes}"
 
 
 def _size(weight: Weight, formats: Sequence[Format]) -> int:
     return weight.size // weight.shape[-1] * row_bytes(formats[0], weight.shape[-1])
 
 
+def _folder_for(out: Path) -> Path:
+    out = Path(os.path.abspath(out))  # noqa: PTH100
+    return out.parent / f"{out.name[:48]}.{digest(out.name)[:8]}.unfinished"
+
+
+def check_room(out: Path, needed: int) -> None:
+    """`needed` is for the output and its work together."""
+    folder = _folder_for(out)
+    needed -= sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    if needed > (free := shutil.disk_usage(folder.parent).free):
+        raise DestinationError(
+            f"Not enough disk space for {out}: with the rounded layers that it is made from, it needs "
+            f"{needed / 2**20:,.1f} MiB and {free / 2**20:,.1f} MiB is free. Make room, or choose another folder."
+        )
+
+
 @contextmanager
 def work_beside(out: Path, identity: object, progress: bool) -> Iterator[Work]:
     """It is removed on success, and if it holds nothing. Work of another `identity` is never used."""
-    out = out.absolute()
-    folder = out.with_name(f"{out.name[:48]}.{digest(out.name)[:8]}.unfinished")
-    is_finished = False
+    folder, is_finished = _folder_for(out), False
     try:
         with writing_to(out), locked(folder, progress):
             work = only_subfolder(folder, digest(identity))

@@ -27,6 +27,8 @@ class Budget:
                 self.candidates[weight] = [f for f in own if all(f in output.candidates(other) for other in fused)]
         self._smallest = {**self._given, **{weight: formats[0] for weight, formats in self.candidates.items()}}
         self._least = output.size(self._smallest, recipe)
+        largest = {weight: formats[-1] for weight, formats in self.candidates.items()}
+        self.most = min(size, output.size({**self._given, **largest}, recipe))
         if self._least > size:
             least = self._least / 2**20, 8 * self._least / sum(weight.size for weight in self._given)
             mebibytes, bits = (np.ceil(100 * figure) / 100 for figure in least)

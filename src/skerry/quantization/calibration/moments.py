@@ -128,8 +128,7 @@ class Moments:
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         self._arrays, self._sites = arrays, dict(arrays["sites"].tolist())
-        pooled = {site for site in self._sites.values() if f"{site}/all/roots" in arrays}
-        self._pooled = {site: self._read(f"{site}/all") for site in pooled}
+        self._pooled: dict[str, np.ndarray] = {}
 
     def site(self, weight: Weight) -> str | None:
         """The same for weights that share an input. None for one that is in no product."""
@@ -157,7 +156,9 @@ class Moments:
         columns, (_, total, squares) = len(moment), sums[matrix]
         tokens = total**2 / squares if squares else 0.0  # as many of equal weight would be worth
         total = total or sums[:, 1].mean() / 1000
-        if site in self._pooled:
+        if f"{site}/all/roots" in self._arrays:
+            if site not in self._pooled:
+                self._pooled[site] = self._read(f"{site}/all")
             trust = tokens / (tokens + _LAYER_TOKENS * columns)
             moment *= np.float32(trust)
             moment += self._pooled[site] * np.float32((1 - trust) * total / (sums[:, 1].sum() or 1))

@@ -8,10 +8,13 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from skerry.backends.cpu.vector import best_instruction_set
 from skerry.disk_cache import cache_folder, source_digest
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
+from skerry.layers.feedforward import RoutedExperts
 from skerry.models import Model
 from skerry.ops import Feedforward
 from skerry.progress import progress_bar
@@ -26,8 +29,9 @@ from skerry.weights import Weight
 
 
 class Statistics:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, decoder: Decoder) -> None:
+        self.folder, self._decoder = folder, decoder
+        self._stage_of = {weight: stage for stage in stages_of(decoder) for weight in stage.weights}
         self._effects: defaultdict[str, list[float]] = defaultdict(list)
         with read_archive(folder / EFFECTS) as arrays:
             for name, effect in arrays["effects"].tolist():
@@ -36,6 +40,17 @@ class Statistics:
     def effects(self, weight: Weight) -> list[float]:
         """The KL divergence that `PROBE_FORMAT` costs in each use of the weight, the embedding's first."""
         return self._effects[weight.gguf_name]
+
+    def peaks(self, weight: Weight) -> np.ndarray:
+        with self.moments(self._stage_of[weight]) as moments:
+            return moments.peaks(weight)
+
+    def expert_counts(self) -> list[np.ndarray]:
+        counts = []
+        for layer in find(self._decoder, RoutedExperts):
+            with self.moments(self._stage_of[layer.experts.gate.weight]) as moments:
+                counts.append(moments.counts(layer.experts.gate.weight))
+        return counts
 
     @contextmanager
     def moments(self, stage: Stage) -> Iterator[Moments]:
@@ -63,7 +78,7 @@ def calibrated(model: Model, samples: Samples, pool: Executor, threads: int, pro
             raise SkerryError(
                 f"Cannot keep the calibration's statistics. Set SKERRY_CACHE to a writable folder with room. ({error})"
             ) from None
-        yield Statistics(folder)
+        yield Statistics(folder, model.decoder)
 
 
 def _drop_if_damaged(folder: Path, decoder: Decoder) -> None:

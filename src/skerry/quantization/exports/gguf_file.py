@@ -17,6 +17,7 @@ from skerry.checkpoints.hub import CARD
 from skerry.errors import SkerryError
 from skerry.formats import F32, FORMATS, FloatFormat, Format, GroupedScheme, bits_per_weight, row_bytes
 from skerry.planning import gguf_formats, plan_formats
+from skerry.planning.placement.usage import usage_metadata
 from skerry.quantization.exports.output import Output, Plan, Recipe, Written
 from skerry.quantization.metadata import model_metadata, recipe_metadata
 from skerry.quantization.pieces import EncodedWeights, cut, encoded
@@ -100,7 +101,11 @@ class GgufOutput(Output):
         return model_metadata(self.model)
 
     def _header(self, formats: Mapping[Weight, Format], recipe: Recipe) -> dict[str, gguf.GGUFValue]:
-        return self._model_metadata | recipe_metadata(formats, recipe.scheme, recipe.settings)
+        return (
+            self._model_metadata
+            | recipe_metadata(formats, recipe.scheme, recipe.settings)
+            | usage_metadata(recipe.expert_counts)
+        )
 
     def _tensors(
         self, formats: Mapping[Weight, Format], produce: Callable[[Weight], Iterator[np.ndarray]]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from skerry.checkpoints.atomic import atomic_file
 from skerry.formats import Format, GroupedScheme
 from skerry.models import Model
@@ -22,6 +24,7 @@ class Recipe:
 
     scheme: str | None  # None for a measured mix
     settings: Mapping[str, str | int | float] = field(default_factory=dict)  # such as effort, or calibration_tokens
+    expert_counts: Sequence[np.ndarray] = ()  # of the tokens that each took, for each layer with experts
 
 
 @dataclass(frozen=True)

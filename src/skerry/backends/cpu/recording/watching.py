@@ -51,7 +51,7 @@ class WatchingRecorder(Recorder):
         weights, is_shared = tuple(linear.weight for linear in linears), x.rows in (step.tokens, step.outputs)
         if is_shared:
             self._slot_tokens = input_rows  # the experts' second product has their first one's order
-        routes, slot_tokens = self._routes, self._slot_tokens
+        watch, routes, slot_tokens = self._watch, self._routes, self._slot_tokens  # `show` must not keep `self` alive
         choices = (self._plain(routes.experts), self._plain(routes.weights)) if routes else ()
 
         def show() -> None:
@@ -63,7 +63,7 @@ class WatchingRecorder(Recorder):
                 chosen, weighed = (buffer.array(routes.routing.active)[tokens] for buffer in choices)
                 shares = (weighed * (chosen == matrices[:, None])).sum(1)
             values = source.array(x.width).copy()
-            self._watch(ProductInput(weights, values, is_shared, input_rows[:count].copy(), matrices, tokens, shares))
+            watch(ProductInput(weights, values, is_shared, input_rows[:count].copy(), matrices, tokens, shares))
 
         self._calls.append(HostCall(show, (source, *choices)))
         super()._multiply(x, input_rows, linears, outputs, gated)
