@@ -36,9 +36,7 @@ class Encoder:
         self._floats = source if isinstance(source, FloatFormat) else F32
         self._copies = source is target and not isinstance(source, FloatFormat)
         if not self._copies:
-            if not isinstance(target, BlockFormat | FloatFormat | GridFormat) or target.name not in FORMATS:
-                raise SkerryError(f"{target.name} can be read but not written. Use one of {', '.join(FORMATS)}.")
-            self._isa, self._written = isa or best_instruction_set(), target
+            self._isa, self._written = isa or best_instruction_set(), writable(target)
 
     def __call__(self, rows: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
         """uint8 [rows, source row bytes] to uint8 [rows, target row bytes].
@@ -67,6 +65,12 @@ class Encoder:
         peak = np.uint32(kernel(rows, stored, blocks, *weighting)).view(np.float32)
         check_peak(float(peak), self._target)
         return stored
+
+
+def writable(format: Format) -> BlockFormat | FloatFormat | GridFormat:
+    if isinstance(format, GroupedFormat) or format.name not in FORMATS:
+        raise SkerryError(f"{format.name} can be read but not written. Use one of {', '.join(FORMATS)}.")
+    return format
 
 
 def check_peak(peak: float, format: Format) -> None:

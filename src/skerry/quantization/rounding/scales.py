@@ -15,8 +15,7 @@ from skerry.quantization.encoder.storage import load_floats, store_floats
 from skerry.quantization.rounding.factor import TILE
 from skerry.quantization.rounding.ladder import Ladder, Rounder
 
-_STEPS = 10
-_WIDEST = 1.08  # times the step that just spans the values
+_WIDEST = 1.16  # times the step that just spans the values
 _CHAINS = 4  # independent running sums, to hide the latency of an add
 
 
@@ -31,7 +30,7 @@ def narrowest(ladder: Ladder, count: int) -> float:
     """The logarithm of the least step worth trying, over that which spans `count` values. Many have longer tails."""
     if ladder.is_float:
         return 0.0
-    clipped_levels = (5.0 if ladder.low == "none" else 3.0) * (1 + max(0.0, math.log2(count / 32)) / 2)
+    clipped_levels = (5.0 if ladder.low == "none" else 2.5) * (1 + max(0.0, math.log2(count / 32)) / 2)
     return -math.log1p(clipped_levels / (len(ladder.levels) - 1))
 
 
@@ -65,8 +64,9 @@ class ScaleSearch:
     ) -> tuple[Grid, Value]:
         """The grid with the least weighted error, and that error. A `phase` from 0 to 1 shifts the candidates."""
         k, ladder, spanning = self._k, self._ladder, self.spanning()
-        spacing = k.constant(phase.type, math.log(_WIDEST) / _STEPS) - narrowest / _STEPS
-        middle = exp(spacing * (_STEPS / 2) + narrowest)
+        count = _step_count(ladder)
+        spacing = (k.constant(phase.type, math.log(_WIDEST)) - narrowest) / count
+        middle = exp(spacing * (count / 2) + narrowest)
         if ladder.low == "none":
             middle *= ladder.levels[0 if ladder.negative_steps else -1] / (ladder.span / 2)
         centre = abs(spanning.step * middle)
@@ -75,7 +75,7 @@ class ScaleSearch:
         # Each row is a place on the scale of steps, a sign, and a share of the spanning step. Rows with a share
         # find the grid of weights that were trained for the format, or have been rounded to it before.
         signs = (1, -1) if ladder.negative_steps else (1,)
-        steps = [(place - _STEPS / 2, sign, 0.0) for sign in signs for place in range(_STEPS)]
+        steps = [(place - count / 2, sign, 0.0) for sign in signs for place in range(count)]
         steps += [(0.0, 0, share) for share in (1.0, ladder.levels[0] / ladder.levels[-1])[: len(signs)]]
         best = Best(k, 3)
         with each(k, steps) as (place, sign, share):
@@ -125,11 +125,16 @@ def block_units(ladder: Ladder, widest: Value, deepest: Value, phase: Value) -> 
     zero = phase.k.constant(phase.type, 0)
     if not ladder.scale_range:
         return Units(zero, zero)
-    stretch = fma(phase, 0.12 if len(ladder.levels) > 4 else -0.2, 1.0)  # at two bits, the best grids all clip
+    stretch = fma(phase, 0.16 if len(ladder.levels) > 4 else -0.2, 1.0)  # at two bits, the best grids all clip
     d = from_half(half_covering(widest * stretch / max(ladder.scale_range, key=abs)))
     if not ladder.deepest_min:
         return Units(d, zero)
     return Units(d, -abs(from_half(half_covering(deepest * stretch / ladder.deepest_min))))
+
+
+def _step_count(ladder: Ladder) -> int:
+    """Of each sign. Fine levels have more steps that differ in their luck."""
+    return 24 if len(ladder.levels) > 32 else 12
 
 
 def _shifts(ladder: Ladder) -> range:

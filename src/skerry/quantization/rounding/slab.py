@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skerry.backends.cpu.vector import best_instruction_set
+from skerry.backends.cpu.vector import InstructionSet
 from skerry.formats import BlockFormat, GridFormat, GroupedFormat, row_bytes
 from skerry.quantization.rounding.blocks import NOTES, BlocksCall, round_blocks
 from skerry.quantization.rounding.factor import PANEL, TILE, Factor, Nesting, Panel, panel_slices
@@ -18,7 +18,7 @@ from skerry.quantization.rounding.sweeps import GroupsCall, SweepCall, choose_gr
 Searched = BlockFormat | GridFormat | GroupedFormat
 
 _TRIALS = 4
-_GRID_TRIALS = 1
+_GRID_TRIALS = 3
 _NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subnormal, and slow
 
 
@@ -31,8 +31,8 @@ def nesting_of(format: Searched) -> Nesting:
 
 
 class Slab:
-    def __init__(self, values: np.ndarray, format: Searched) -> None:
-        self._format, self._isa = format, best_instruction_set()
+    def __init__(self, values: np.ndarray, format: Searched, isa: InstructionSet) -> None:
+        self._format, self._isa = format, isa
         self._count, columns = values.shape
         self._rows = self._count + -self._count % self._isa.lanes
         self._weights = np.zeros((columns, self._rows), np.float32)
@@ -71,7 +71,7 @@ class Slab:
     def stored(self) -> np.ndarray:
         format, columns = self._format, len(self._weights)
         if isinstance(format, GroupedFormat):
-            return store_groups(format, self._codes, self._notes)[: self._count]
+            return store_groups(format, self._codes, self._notes, self._isa)[: self._count]
         stored = np.empty((self._rows, row_bytes(format, columns)), np.uint8)
         kernel(self._isa, store, format)(self._codes, self._notes, stored, columns // format.block, self._rows)
         return stored[: self._count]
@@ -131,7 +131,8 @@ class Slab:
             trials=_TRIALS if calibrated else 1,
             narrowest=narrowest(ladder, self._size),
         )
-        kernel(self._isa, choose_grids, ladder, not calibrated)(call)
+        favours_outliers = not calibrated and self._format.bits < 8  # finer levels are never tempted to clip them
+        kernel(self._isa, choose_grids, ladder, favours_outliers)(call)
 
     def _sweep(
         self, targets: np.ndarray, values: np.ndarray, groups: np.ndarray, couplings: np.ndarray, revises: bool

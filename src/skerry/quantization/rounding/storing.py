@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, f32, nearest_int, to_half, u8, u32
+from skerry.backends.cpu.vector import InstructionSet, Kernel, Pointer, Value, f32, nearest_int, to_half, u8, u32
 from skerry.formats import F32, BlockFormat, GridFormat, GroupedFormat, grouped_rows
 from skerry.quantization.encoder import Encoder
 from skerry.quantization.encoder.grid import divide
@@ -54,9 +54,9 @@ def _grid_fields(format: GridFormat, notes: Pointer) -> LaneBlocks:
     return LaneBlocks(indices, to_half(notes[D]), scales=scales, signs=signs)
 
 
-def store_groups(format: GroupedFormat, codes: np.ndarray, notes: np.ndarray) -> np.ndarray:
+def store_groups(format: GroupedFormat, codes: np.ndarray, notes: np.ndarray, isa: InstructionSet) -> np.ndarray:
     steps, lows = np.ascontiguousarray(notes[:, 0].T), notes[:, 1].T
-    scales = Encoder(F32, format.scale)(steps.view(np.uint8)).view(f"u{format.scale.block_bytes}")
+    scales = Encoder(F32, format.scale, isa)(steps.view(np.uint8)).view(f"u{format.scale.block_bytes}")
     zeros = np.rint(np.divide(-lows, steps, out=np.ones_like(steps), where=steps != 0)) if format.zero_points else None
     return grouped_rows(format, _bit_stream(codes, format.bits).T, scales, zeros)
 
