@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 import skerry
 from skerry import SkerryError
@@ -15,6 +16,7 @@ from skerry.backends.cpu.program import Program
 from tests.api.tiny_chat import greedy, save_chat_model
 from tests.models.running import load
 from tests.models.variants.hybrid import HYBRID
+from tests.tiny import reference_logits
 
 PROMPTS = [[token, 2 * token, 9] * (7 * token) for token in range(1, 7)]
 OPTIONS = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
@@ -33,6 +35,15 @@ def hybrid(tmp_path_factory):
 def test_answers_are_those_of_transformers_alone_and_in_a_batch(hybrid):
     assert hybrid.alone[1].tokens == greedy(hybrid.reference, PROMPTS[1], 12)
     assert hybrid.model.generate_batch(PROMPTS * 12, **OPTIONS) == hybrid.alone * 12
+
+
+def test_likelihoods_that_resume_from_a_shared_prompt_are_those_of_transformers(hybrid):
+    pairs = [(PROMPTS[5] + [token] * 9, [token, 3, 4]) for token in range(3)]
+    for (prompt, rest), result in zip(
+        pairs * 2, [*hybrid.model.likelihoods(pairs), *hybrid.model.likelihoods(pairs)], strict=True
+    ):
+        rows = torch.tensor(reference_logits(hybrid.reference, prompt + rest))[-4:-1].log_softmax(1)
+        assert result.log_probability == pytest.approx(rows[range(3), rest].sum().item(), rel=2e-3)
 
 
 def test_memory_for_one_state_is_enough_and_less_is_refused(hybrid, monkeypatch):

@@ -18,8 +18,11 @@ _PASSAGE = 4096  # characters of a long text that stay together, which is about 
 _LONGEST_LINE = 1 << 24
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _RECORD = re.compile(r'\s*\{(.*,)?\s*"(text|messages)"\s*:')
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # bytes that are not UTF-8 are read as surrogates
-_FORM = 'Each line must be one object, such as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # bytes that are not UTF-8 are read as surrogates
+_FORM = (
+    'Each line must be one object, such as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}. '
+    "`jq -c '.[]'` turns a JSON list into such lines."
+)
 
 
 class Chat(NamedTuple):
@@ -70,9 +73,10 @@ def read_documents(path: Path, characters: int, random: Random) -> list[Document
 
 def _lines(file: io.TextIOBase, path: Path) -> Iterator[_Numbered]:
     for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
-        if "\0" in line or (not line.isascii() and _NOT_TEXT.search(line)):
+        if "\0" in line or (not line.isascii() and _HALF_CHARACTER.search(line)):
+            cause = "has a NUL byte, so it is not" if "\0" in line else "is not"
             raise SkerryError(
-                f"{path}, line {number}: This is not UTF-8 text. Calibration takes UTF-8 text or JSON Lines "
+                f"{path}, line {number}: This {cause} UTF-8 text. Calibration takes UTF-8 text or JSON Lines "
                 "(convert other encodings with iconv), or an importance matrix."
             )
         yield number, line
@@ -111,7 +115,7 @@ def _parse(line: str) -> list[Document]:
         raise SkerryError(f"The line has more than {_LONGEST_LINE:,} characters. Split it into several records.")
     try:
         record = json.loads(line)
-        if _has_half_character(record):
+        if _HALF_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
             raise SkerryError("A \\u escape gives half of a character. Remove it.")
         return _documents_of(record)
     except json.JSONDecodeError as error:
@@ -122,13 +126,9 @@ def _parse(line: str) -> list[Document]:
         raise SkerryError(f"The JSON is nested too deeply or has too long a number. {_FORM}") from None
 
 
-def _has_half_character(record: Any) -> bool:
-    return bool(_NOT_TEXT.search(json.dumps(record, ensure_ascii=False)))
-
-
 def _documents_of(record: Any) -> list[Document]:
     if not isinstance(record, dict):
-        raise SkerryError(f"This is not a JSON object. {_FORM} `jq -c '.[]'` turns a list into such lines.")
+        raise SkerryError(f"This is not a JSON object. {_FORM}")
     if record.get("messages") is not None:
         tools = record.get("tools") or None
         tools = json.loads(tools) if isinstance(tools, str) else tools  # as data sets on the hub keep them
