@@ -136,3 +136,9 @@ def yield_function() -> int:
     """The address of the native function that hands the processor to another thread."""
     library, name = ("kernel32", "SwitchToThread") if sys.platform == "win32" else (None, "sched_yield")
     return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+
+
+def clock_function() -> int:
+    """The address of C's `timespec_get`."""
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    return ctypes.cast(library["timespec_get"], ctypes.c_void_p).value or 0

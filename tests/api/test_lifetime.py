@@ -9,7 +9,7 @@ import pytest
 PRELUDE = """
 import os, signal, sys, threading, skerry
 model = skerry.load(sys.argv[1], threads=2)
-team = model._engine._executor._team
+team = model._engine._executor.team
 
 def during_next_step(action):
     run = team.run

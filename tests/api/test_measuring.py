@@ -7,6 +7,8 @@ import skerry
 from skerry import SkerryError
 from skerry.api.benchmarking import Workload, benchmark, tokens_per_second
 from skerry.api.evaluation import evaluate
+from skerry.api.inspection import inspect
+from skerry.backends.cpu.ceilings import Ceilings
 from skerry.backends.cpu.executor import CpuExecutor
 from tests.api.tiny_chat import save_chat_model
 from tests.tiny import reference_logits
@@ -66,6 +68,31 @@ def test_a_timing_covers_exactly_its_workload_every_time(model, workload, steps)
             assert [
                 [len(chunk.tokens) for chunk in call.args[1]] for call in run.call_args_list[-len(steps) :]
             ] == steps
+
+
+def test_a_profile_counts_the_work_that_the_configuration_implies(model, tiny):
+    workloads = [Workload("generate", 4, depth=70), Workload("prompt", 100)]
+    with mock.patch("skerry.api.benchmarking.measure_ceilings", return_value=Ceilings(1e9, 1e12, 1e9)):
+        decoding, prompt = (each.profile for each in benchmark(model, workloads, 1, False, profile=True).timings)
+    assert (decoding.steps, prompt.steps) == (4, 1)
+    assert prompt.barriers_per_token == prompt.barriers_per_step / 100 > decoding.barriers_per_step / 100 > 0
+    operations = {operation.name: operation for operation in decoding.operations}
+    products = [operations[name].multiply_adds for name in ("products", "router", "experts", "head")]
+    assert sum(products) == inspect(tiny.folder).active_parameters - 7 * 192  # the norms
+    expert = 3 * 192 * 160
+    assert operations["experts"].multiply_adds == 3 * 3 * expert
+    assert operations["experts"].bytes == pytest.approx(3 * 3 * 4 * expert, rel=0.25)  # panels are padded
+    assert operations["experts"].limit_seconds == pytest.approx(operations["experts"].bytes / 1e9)
+    assert operations["attention"].multiply_adds == 3 * 2 * 192 * (71 + 72 + 73 + 74) / 4
+    experts = next(operation for operation in prompt.operations if operation.name == "experts")
+    assert experts.limit_seconds == pytest.approx(100 * 3 * 3 * expert / 1e9)
+    assert all(operation.seconds > 0 for operation in decoding.operations)
+    assert 0 < decoding.serial_share < 1
+
+
+def test_only_the_cpus_kernels_can_be_profiled(tiny):
+    with skerry.load(tiny.folder, backend="torch") as other, pytest.raises(SkerryError, match="--profile"):
+        benchmark(other, [Workload("prompt", 8)], profile=True)
 
 
 def test_a_workload_that_does_not_fit_is_refused(model):

@@ -5,11 +5,13 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
 from skerry.api.model import Model
+from skerry.api.profiling import Profile, Profiler
+from skerry.backends.cpu.ceilings import Ceilings, measure_ceilings
 from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.engine import Generation
 from skerry.engine.arguments import whole_number
@@ -40,6 +42,7 @@ class Workload:
 class Timing(Workload):
     tokens_per_second: float = 0.0  # the median, over all sequences together
     samples: tuple[float, ...] = ()
+    profile: Profile | None = None  # of one more timing
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Benchmark:
     device: str
     threads: int
     timings: list[Timing]
+    ceilings: Ceilings | None = None  # with profiles
 
 
 def plan_workloads(
@@ -68,10 +72,15 @@ def plan_workloads(
     return workloads
 
 
-def benchmark(model: Model, workloads: Sequence[Workload], repeats: int = 3, progress: bool = True) -> Benchmark:
+def benchmark(
+    model: Model, workloads: Sequence[Workload], repeats: int = 3, progress: bool = True, profile: bool = False
+) -> Benchmark:
+    """Decoding is timed without speculation."""
     whole_number("repeats", repeats, 1)
     for workload in workloads:
         _check_fit(model, workload)
+    profiler = model.profiler() if profile else None
+    ceilings = measure_ceilings(model.threads) if profile else None
     timings = []
     description = f"Timing {counted(len(workloads), 'workload')}, {counted(repeats, 'time')} each"
     with progress_bar(description, len(workloads) * repeats, progress) as advance:
@@ -81,9 +90,13 @@ def benchmark(model: Model, workloads: Sequence[Workload], repeats: int = 3, pro
             for seed in range(repeats):
                 samples.append(tokens_per_second(model, workload, seed))
                 advance(1)
+            found = None
+            if profiler and ceilings:
+                tokens_per_second(model, workload, repeats, profiler)
+                found = profiler.profile(ceilings)
             shape = (workload.kind, workload.tokens, workload.depth, workload.batch)
-            timings.append(Timing(*shape, statistics.median(samples), tuple(samples)))
-    return Benchmark(model.device, model.threads, timings)
+            timings.append(Timing(*shape, statistics.median(samples), tuple(samples), found))
+    return Benchmark(model.device, model.threads, timings, ceilings)
 
 
 def warm_up(model: Model, workload: Workload) -> None:
@@ -91,7 +104,7 @@ def warm_up(model: Model, workload: Workload) -> None:
     tokens_per_second(model, Workload(workload.kind, min(workload.tokens, most), batch=workload.batch), seed=2**32)
 
 
-def tokens_per_second(model: Model, workload: Workload, seed: int = 0) -> float:
+def tokens_per_second(model: Model, workload: Workload, seed: int = 0, profiler: Profiler | None = None) -> float:
     """One timing, on random ids. It includes sampling and decoding to text, and reuses no cached prefix."""
     rng = random.Random(seed)
     given = workload.tokens if workload.kind == "prompt" else max(workload.depth, 1)
@@ -111,13 +124,13 @@ def tokens_per_second(model: Model, workload: Workload, seed: int = 0) -> float:
             for _ in range(workload.batch)
         ]
         rounds = zip(*(open_streams.enter_context(closing(stream)) for stream in streams), strict=True)
-        started = time.perf_counter()
-        next(rounds)
         if workload.kind == "generate":
+            next(rounds)
+        with profiler.watching() if profiler else nullcontext():
             started = time.perf_counter()
-            for _ in range(workload.tokens):
+            for _ in range(workload.tokens if workload.kind == "generate" else 1):
                 next(rounds)
-        return workload.batch * workload.tokens / (time.perf_counter() - started)
+            return workload.batch * workload.tokens / (time.perf_counter() - started)
 
 
 def check_length(workload: Workload, context: int) -> None:

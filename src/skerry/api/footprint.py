@@ -4,7 +4,7 @@ from skerry.backends.cpu import footprint as cpu
 from skerry.backends.cpu.pool import least_pool_bytes
 from skerry.cache.state import RecurrentState
 from skerry.engine.logprobs import ranking_kernel
-from skerry.engine.sampler import sampling_kernel
+from skerry.engine.sampler import batch_kernel, sampling_kernel
 from skerry.executor import LOGITS_HELD, STEP_OUTPUTS
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
@@ -54,5 +54,6 @@ def host_footprint(decoder: Decoder, threads: int, memory: int | None) -> Footpr
 def finish_compiling() -> None:
     """The last kernels are made now, so that LLVM's code, which is some 60 MiB, can leave the resident set for good."""
     sampling_kernel(None)
+    batch_kernel()
     ranking_kernel()
     drop_code_pages("libllvmlite")

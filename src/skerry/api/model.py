@@ -14,6 +14,7 @@ from skerry.api.chat_requests import Chats
 from skerry.api.completion import Completion, Piece, Stream
 from skerry.api.likelihood import Likelihood, Question, likelihoods
 from skerry.api.options import GenerationOptions, Settings, check_options
+from skerry.api.profiling import Profiler
 from skerry.api.prompts import Ids, Messages, Prompts
 from skerry.cache.layout import PAGE_TOKENS
 from skerry.engine import Constraint, Engine, Generation, Sampler, Scoring, Statistics
@@ -203,6 +204,10 @@ class Model:
         It is empty for a dense model, and on backends other than the CPU's own.
         """
         return self._engine.check_open().fired_experts()
+
+    def profiler(self) -> Profiler:
+        """Times the operations of the steps that it watches. No other thread may use the model meanwhile."""
+        return Profiler(self._engine)
 
     def _settings(self, options: GenerationOptions) -> Settings:
         self._engine.check_open()

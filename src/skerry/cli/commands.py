@@ -194,6 +194,9 @@ def bench(
     depth: Annotated[str, Option(metavar="N,...", help="Tokens in the cache before generating.")] = "0",
     batch: Annotated[str, Option(metavar="N,...", help="Sequences that generate together.")] = "1",
     repeats: Annotated[int, Option(min=1, help="Timings of each workload, after a warm-up.")] = 3,
+    profile: Annotated[
+        bool, Option("--profile", help="Also time each operation, beside what this machine's limits allow.")
+    ] = False,
     *,
     loading: LoadOptions,
     json: Json = False,
@@ -213,5 +216,5 @@ def bench(
     for workload in workloads:
         benchmarking.check_length(workload, prepared.context)
     with prepared.start() as loaded:
-        result = benchmarking.benchmark(loaded, workloads, repeats)
+        result = benchmarking.benchmark(loaded, workloads, repeats, profile=profile)
     (reports.show_json if json else reports.show_benchmark)(result)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from skerry.api.comparison import Compared
     from skerry.api.evaluation import Evaluation
     from skerry.api.inspection import Inspection
+    from skerry.api.profiling import Operation, Profile
     from skerry.quantization import Summary
 
 
@@ -154,3 +155,33 @@ def show_benchmark(result: Benchmark) -> None:
         for t in result.timings
     ]
     show_table([("workload", "tokens", "depth", "batch", "tokens/s", "slowest", "fastest"), *rows], left_columns=1)
+    if ceilings := result.ceilings:
+        print(
+            f"\nCeilings: {ceilings.memory_bytes_per_second / 1e9:.1f} GB/s of memory reads, "
+            f"{ceilings.multiply_adds_per_second / 1e9:.0f} G multiply-adds a second on bytes and "
+            f"{ceilings.float_multiply_adds_per_second / 1e9:.0f} G on floats."
+        )
+    for t in result.timings:
+        if t.profile:
+            steps = counted(t.profile.steps, "step")
+            print(f"\n{t.kind} {t.tokens}, depth {t.depth}, batch {t.batch}: the mean of {steps}")
+            _show_profile(t.profile)
+
+
+def _show_profile(profile: Profile) -> None:
+    def row(part: Operation, indent: str = "") -> list[str]:
+        cells = [indent + part.name, f"{part.seconds * 1e3:.3f}", f"{part.seconds / profile.step_seconds:.1%}"]
+        if part.limit_seconds is None:
+            return cells + [""] * 5
+        cells += [f"{part.limit_seconds * 1e3:.3f}", f"{part.limit_seconds / part.seconds:.0%}"]
+        return [*cells, f"{part.bytes / 1e6:.1f}", f"{part.multiply_adds / 1e6:.1f}", f"{part.barriers:.0f}"]
+
+    rows = [["operation", "ms", "share", "limit, ms", "reached", "MB", "M multiply-adds", "barriers"]]
+    for operation in profile.operations:
+        rows += [row(operation), *(row(stage, "  ") for stage in operation.stages if len(operation.stages) > 1)]
+    show_table(rows, left_columns=1)
+    print(
+        f"A step takes {profile.step_seconds * 1e3:.3f} ms, of which {profile.serial_share:.1%} is serial. "
+        f"Barriers: {profile.barriers_per_step:.0f} a step, {profile.barriers_per_token:.1f} a token.",
+        flush=True,
+    )

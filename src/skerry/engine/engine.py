@@ -6,8 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 from skerry.cache.folder import CacheFolder
+from skerry.engine.choosing import Chooser
 from skerry.engine.prefixes import Prefixes
-from skerry.engine.requests import Generation, Request
+from skerry.engine.requests import Request
 from skerry.engine.scheduler import Scheduler
 from skerry.engine.statistics import Statistics
 from skerry.errors import SkerryError
@@ -20,13 +21,14 @@ class Engine:
     def __init__(self, executor: Executor, memory: CacheMemory, folder: CacheFolder | None = None) -> None:
         self.limits = executor.limits
         self.scheduler = Scheduler(self.limits, Prefixes(self.limits, memory, folder))
+        self.chooser = Chooser(getattr(executor, "team", None))
         self._executor: Executor | None = executor
         self._unreleased: Executor | None = executor
         self._lock = threading.RLock()  # a signal handler may close the engine while its thread holds this
         self._step_ended = threading.Condition(self._lock)
         self._stepper: int | None = None  # the thread that is in a step
         self._stepper_process = 0
-        self._steps = self._computed = self._generated = 0
+        self._steps = self._computed = 0
 
     def check_open(self) -> Executor:
         executor = self._executor
@@ -82,7 +84,7 @@ class Engine:
             steps=self._steps,
             computed_tokens=self._computed,
             cached_tokens=scheduler.prefixes.reused_tokens,
-            generated_tokens=self._generated,
+            generated_tokens=self.chooser.generated,
             preemptions=scheduler.preemptions,
         )
 
@@ -113,16 +115,10 @@ class Engine:
                     request.cached = 0  # a step that is cut short leaves recurrent state half updated
             logits = executor.run([chunk for _, chunk in step])
             self._steps += 1
-            row, ended = 0, False
+            self.chooser.accept(step, logits)
+            ended = False
             for request, chunk in step:
                 self._computed += len(chunk.tokens)
-                if chunk.outputs:
-                    try:
-                        request.accept(logits[row : row + chunk.outputs])
-                        self._generated += isinstance(request, Generation)
-                    except SkerryError as error:
-                        request.fail(error)
-                    row += chunk.outputs
                 # Last, so that an interrupted chunk is computed again.
                 self.scheduler.computed(request, chunk.start + len(chunk.tokens))
                 if request.finished:

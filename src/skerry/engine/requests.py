@@ -90,11 +90,17 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
         self._constraint, self._alternatives = constraint, alternatives
         self._constrained: int | None = len(prompt)  # tokens that the constraint has seen; None while it takes one
         self._last_position = len(prompt) + max_tokens - 1
+        self.chosen: dict[int, int] = {}  # by position, what this step's `choices` gave; negative for a failure
+
+    def choices(self, logits: int, stride: int, rows: int) -> list[tuple[int, ...]]:
+        """As `Sampler.choices`. A constraint's masks come one at a time, so it leaves none to make early."""
+        return [] if self._constraint is not None else self._sampler.choices(self.tokens, logits, stride, rows)
 
     def accept(self, logits: np.ndarray) -> None:
         position = len(self.tokens)
-        mask = None if self._constraint is None else self._mask(self._constraint)
-        token = self._sampler.choose(logits[0], self.tokens, mask)
+        if (token := self.chosen.pop(position, -1)) < 0:
+            mask = None if self._constraint is None else self._mask(self._constraint)
+            token = self._sampler.choose(logits[0], self.tokens, mask)
         likelihood = None if self._alternatives is None else logprobs(logits[0], token, self._alternatives)
         reason: FinishReason | None = None
         if token in self.end_tokens:

@@ -11,7 +11,7 @@ import numpy as np
 
 from skerry.backends.cpu.vector import InstructionSet, Native, best_instruction_set, compile_kernel
 from skerry.engine.arguments import check_number, whole_number
-from skerry.engine.sampler_kernel import NOTHING_ALLOWED, WIDTH, Settings, choose_token
+from skerry.engine.sampler_kernel import NOTHING_ALLOWED, WIDTH, Settings, choose_token, choose_tokens
 from skerry.errors import SkerryError
 
 _SCRATCH = Settings.names.index("scratch")
@@ -51,6 +51,11 @@ class Sampling:
 @functools.cache
 def sampling_kernel(isa: InstructionSet | None) -> Native:
     return compile_kernel(isa or best_instruction_set(), choose_token)
+
+
+@functools.cache
+def batch_kernel() -> Native:
+    return compile_kernel(best_instruction_set(), choose_tokens)
 
 
 class Sampler:
@@ -101,10 +106,8 @@ class Sampler:
         row = np.ascontiguousarray(logits, np.float32)
         if row.shape != (self._vocabulary,):
             raise ValueError(f"expected {self._vocabulary} logits, not {row.shape}")
-        if self._penalizes:
-            self._history.extend(tokens[len(self._history) :])
         allowed = 0 if mask is None else self._whole_mask(mask)
-        history = self._history.buffer_info()[0] if self._penalizes else 0
+        history = self._history_of(tokens)
         scratch = np.empty(math.ceil(self._vocabulary / WIDTH + 1) * WIDTH, np.float32)  # a waiting sequence keeps none
         self._settings[_SCRATCH] = -(-scratch.ctypes.data // (4 * WIDTH)) * 4 * WIDTH  # no load straddles a cache line
         token = self._kernel(self._address, row, len(tokens), self._prompt_tokens, allowed, history)
@@ -113,6 +116,26 @@ class Sampler:
         if token < 0:
             raise not_a_number()
         return token
+
+    def choices(self, tokens: list[int], logits: int, stride: int, rows: int) -> list[tuple[int, ...]]:
+        """`Choice` records for the positions after `tokens`, whose float32 logits start at the address `logits`.
+
+        With penalties there is only the first, since each of the others depends on the one before.
+        """
+        if self._prompt_tokens is None:
+            self._prompt_tokens = len(tokens)
+        history = self._history_of(tokens)
+        return [
+            (self._address, logits + row * stride, len(tokens) + row, self._prompt_tokens, history, 0)
+            for row in range(1 if history else rows)
+        ]
+
+    def _history_of(self, tokens: list[int]) -> int:
+        """An address, or 0 if nothing is penalised."""
+        if not self._penalizes:
+            return 0
+        self._history.extend(tokens[len(self._history) :])
+        return self._history.buffer_info()[0]
 
     def _whole_mask(self, mask: np.ndarray) -> np.ndarray:
         """A tokenizer may have fewer ids than the model has logits, or more."""

@@ -35,6 +35,22 @@ class Settings(Record):
     key = vector.integer()  # of the random numbers
 
 
+class Choice(Record):
+    """The arguments of `choose_token` with no mask, and what it gave."""
+
+    settings = vector.address()
+    logits = vector.integer()
+    position = vector.integer()
+    prompt = vector.integer()
+    history = vector.integer()
+    token = vector.integer()
+
+
+class Choices(Record):
+    choose_token = vector.integer()
+    choices = vector.address()
+
+
 class _Scores:
     """The kernel's own copy of the logits, seen as rows of WIDTH. Later it holds unnormalised probabilities."""
 
@@ -193,3 +209,14 @@ def choose_token(k: Kernel) -> None:
         above = sums.value.sum()
         with k.when((above < nucleus) | above.equals(0)):
             k.give(token)
+
+
+def choose_tokens(k: Kernel) -> None:
+    """A stage for a team. One item is one choice, and its scores go in the thread's workspace."""
+    stage = Choices(k.pointer())
+    choice, workspace, words = Choice(stage.choices)[k.integer()], k.pointer(), len(Settings.names)
+    settings = Settings(k.scratch(i64, words))
+    settings.pointer.store(choice.settings.cast(i64).load(words))
+    settings.write(scratch=workspace.address)
+    arguments = settings.pointer, choice.logits, choice.position, choice.prompt, 0, choice.history
+    choice.write(token=k.call(stage.choose_token, *arguments))

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from skerry.backends.cpu.team import Team
-from skerry.backends.cpu.vector import Kernel, Native, Record, address, best_instruction_set, compile_kernel, i16, i32
+from skerry.backends.cpu.vector import (
+    Kernel,
+    Native,
+    Record,
+    address,
+    best_instruction_set,
+    compile_kernel,
+    f32,
+    fma,
+    i16,
+    i32,
+)
 from skerry.machine import reserve
 
 _ITEM_BYTES = 4 << 20
@@ -18,6 +29,7 @@ _CHAINS = 12  # enough independent sums to hide the instruction's latency
 class Ceilings:
     memory_bytes_per_second: float
     multiply_adds_per_second: float  # of bytes
+    float_multiply_adds_per_second: float
 
 
 class _Probe(Record):
@@ -44,6 +56,15 @@ def _multiply(k: Kernel) -> None:
     k.give(sum((total.value for total in totals[1:]), totals[0].value).sum())
 
 
+def _multiply_floats(k: Kernel) -> None:
+    factor = _Probe(k.pointer()).data.load(k.isa.lanes).to(f32) * 1e-9
+    totals = [k.variable(factor.type, chain) for chain in range(_CHAINS)]
+    with k.loop(_ITEM_ROUNDS):
+        for total in totals:
+            total.value = fma(factor, factor, total.value)
+    k.give(sum((total.value for total in totals[1:]), totals[0].value).sum().view(i32))
+
+
 def measure_ceilings(threads: int) -> Ceilings:
     """The best of several tries, over about two seconds."""
     isa = best_instruction_set()
@@ -62,6 +83,9 @@ def measure_ceilings(threads: int) -> Ceilings:
     reads = [
         items_per_second(compile_kernel(isa, _read, streams), len(data) // _ITEM_BYTES) for streams in (1, 2, 4, 8)
     ]
-    multiplies = items_per_second(compile_kernel(isa, _multiply), 64 * threads)
+    on_bytes, on_floats = (
+        items_per_second(compile_kernel(isa, kernel), 64 * threads) * _ITEM_ROUNDS * _CHAINS * isa.lanes
+        for kernel in (_multiply, _multiply_floats)
+    )
     team.close()
-    return Ceilings(max(reads) * _ITEM_BYTES, multiplies * _ITEM_ROUNDS * _CHAINS * 4 * isa.lanes)
+    return Ceilings(max(reads) * _ITEM_BYTES, 4 * on_bytes, on_floats)

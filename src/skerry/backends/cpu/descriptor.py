@@ -90,7 +90,7 @@ class Descriptor:
             count, own_pages = len(chunk.tokens), self._pages_address + 4 * len(pages)
             for first in range(0, count, self.span_tokens):  # in the order of Span's slots
                 spans.append((len(ids) + first, min(self.span_tokens, count - first), chunk.start + first, own_pages))
-            runs.append((len(ids), count, chunk.start, chunk.slot))  # and of Run's
+            runs.append((len(ids), count, chunk.start, chunk.slot, count))  # and of Run's
             ids.extend(chunk.tokens)
             output_rows.extend(range(len(ids) - chunk.outputs, len(ids)))
             pages.extend(chunk.pages[: pages_for(chunk.start + count)])

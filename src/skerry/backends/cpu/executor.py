@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from skerry.backends.cpu.cache_memory import CpuMemory
+from skerry.backends.cpu.clock import StageClock, StageTotals
 from skerry.backends.cpu.descriptor import Descriptor, span_tokens
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
@@ -55,14 +56,14 @@ class CpuExecutor:
         _check_sizes(own, layers, group)
         self._slots = SlotPositions(limits, bool(find(own, RecurrentState)))
 
-        self._team = Team(self.isa, threads or default_threads())
-        self._step = Descriptor(limits, span_tokens(layers), self._team.threads)
+        self.team = Team(self.isa, threads or default_threads())
+        self._step = Descriptor(limits, span_tokens(layers), self.team.threads)
         self._weights = PackedWeights(self.isa)
         cache = PagedCache(layers, limits.pages, self._step)
         routed = find(own, RoutedExperts)
         self.pool = None
         if pool_bytes is not None and routed:
-            self.pool = ExpertPool(routed, self._weights, pool_bytes, self._team.threads)
+            self.pool = ExpertPool(routed, self._weights, pool_bytes, self.team.threads)
         recorder = recording(self.isa, self._step, self._weights, cache, self.pool)
         self._state = recorder.input(decoder.state_width) if blocks.start else None
         result = decoder.forward(recorder, blocks, self._state)
@@ -73,8 +74,9 @@ class CpuExecutor:
         pages = np.asarray(cache.slots(layers[0].cache)["cache"]) if layers else np.empty(0, np.uint8)
         lookups = [lookup for lookup, _ in self._lookups]
         pages = pages.reshape(limits.pages, len(pages) // limits.pages)
-        self._weights.load(self._team)
+        self._weights.load(self.team)
         self._loan = None
+        self._clock: StageClock | None = None
         if self.pool and borrowing:
             logits = 4 * result.width if blocks.stop == len(decoder.blocks) else 0
             self._loan = Loan(self.pool, limits, pages.shape[1], self._program.buffer_bytes, logits)
@@ -99,15 +101,25 @@ class CpuExecutor:
             for lookup, buffer in self._lookups:
                 found = lookup.rows(chunks)
                 buffer.array(found.shape[1])[:] = found
-            self._program.run(self._team, int(self._step.tokens.count[0]))
+            self._program.run(self.team, int(self._step.tokens.count[0]))
+        if self._clock:
+            self._clock.count_step()
         return self._result.array(self._result_width)
+
+    def start_clock(self) -> StageClock:
+        self._clock = self._program.start_clock()
+        return self._clock
+
+    def stop_clock(self) -> list[StageTotals]:
+        totals, self._clock = self._clock.stop() if self._clock else [], None
+        return totals
 
     def fired_experts(self) -> list[np.ndarray]:
         return [choices.rows_by_expert(experts) for experts, choices in self._sorted_choices]
 
     def close(self) -> None:
-        if self._team.close.alive:
-            self._team.close()
+        if self.team.close.alive:
+            self.team.close()
             self.memory.close()
             if self.pool:
                 self.pool.close()

@@ -3,12 +3,13 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
+from skerry.backends.cpu.clock import Label, StageClock, Work
 from skerry.backends.cpu.descriptor import RowSet
 from skerry.backends.cpu.kernels.scheduling import Stage
 from skerry.backends.cpu.kernels.tiles import round_up
@@ -82,9 +83,15 @@ class Call:
     arguments: Arguments
     count: np.ndarray  # a counter
     items_per_count: int = 1
+    label: Label = field(default_factory=Label)
 
     def buffers(self) -> Iterator[Buffer]:
         return self.arguments.buffers()
+
+    def full_label(self) -> Label:
+        buffers = set(self.buffers())
+        work = self.label.work or (lambda: Work(sum(each.rows.count[0] * each.row_bytes for each in buffers)))
+        return replace(self.label, name=self.label.name or self.kernel.name, work=work)
 
 
 @dataclass(frozen=True)
@@ -117,13 +124,14 @@ class Program:
         self._stages = np.zeros((len(calls), len(Stage.names)), np.int64)
         self._segments: list[range | HostCall] = []
         self._guards: dict[int, Guard] = {}
+        self._calls: dict[int, Call] = {}
         for index, call in enumerate(calls):
             if isinstance(call, Guard):
                 self._guards[index], call = call, call.call
             if isinstance(call, HostCall):
                 self._segments.append(call)
                 continue
-            arguments = call.arguments.pack(self._alive)
+            self._calls[index], arguments = call, call.arguments.pack(self._alive)
             self._alive += [arguments, call.count]
             self._stages[index] = Stage.pack(
                 kernel=call.kernel.address, arguments=arguments, count=call.count, items_per_count=call.items_per_count
@@ -142,6 +150,9 @@ class Program:
                 segment.run()
             else:
                 self._run_stages(team, segment.start, segment.stop, most)
+
+    def start_clock(self) -> StageClock:
+        return StageClock(self._stages, {index: call.full_label() for index, call in self._calls.items()})
 
     def _run_stages(self, team: Team, first: int, stop: int, most: int) -> None:
         while first < stop:

@@ -7,7 +7,7 @@ import numpy as np
 
 from skerry.backends.cpu.kernels.scheduling import LINE_WORDS, WORKSPACE_BYTES, Board, Stage, follow, lead
 from skerry.backends.cpu.vector import InstructionSet, Native, compile_kernel
-from skerry.machine import reserve, yield_function
+from skerry.machine import clock_function, reserve, yield_function
 
 _DISMISSED = Board.names.index("dismissed")
 
@@ -23,6 +23,7 @@ class Team:
         self._board[:] = Board.pack(
             threads=threads,
             yield_function=yield_function(),
+            clock_function=clock_function(),
             done=lines[1],
             cursors=lines[2],
             workspaces=self._workspaces,

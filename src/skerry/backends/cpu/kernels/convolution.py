@@ -50,6 +50,6 @@ def _band(k: Kernel, stage: Convolve, run: Run, first: Value, width: int, channe
                 total = fma((source + offset).load(lanes), (weights + tap * channels + offset).load(lanes), total)
             (output + offset).store(silu(total))
     with k.loop(history) as row:  # oldest first, so a row is read before it is overwritten
-        source = inputs(run.count - history + row)
+        source = inputs(run.firm - history + row)
         for offset, lanes in vectors(k, width):
             (state + row * channels + offset).store((source + offset).load(lanes))

@@ -22,6 +22,7 @@ from skerry.backends.cpu.vector import (
     exp,
     f32,
     fma,
+    i64,
     integer,
     maximum,
     minimum,
@@ -30,7 +31,7 @@ from skerry.backends.cpu.vector import (
 )
 from skerry.ops.recurrent import UNIT_EPSILON
 
-_BLOCK = 32  # tokens that are prepared together
+_BLOCK = 32  # tokens that are prepared together; a draft must fit in one
 _FORGOTTEN = -30.0  # a decay whose logarithm is below this counts as zero, which keeps slow subnormals out of the state
 _LINE = 16  # floats in a cache line
 
@@ -90,14 +91,20 @@ class _Prepared:
 
 
 def delta_rule(k: Kernel, shape: DeltaShape) -> None:
-    """One item is some of the strips of one value head, for one run."""
+    """One item is some of the strips of one value head, for one run. A draft passes over a copy of each strip."""
     stage = Delta(k.pointer())
     part, run = stage.part_and_run(k.integer())
-    block = Workspace(k).take(f32, _BLOCK * _Prepared.floats(shape.key_size))
     head, share, columns = part // stage.parts, part % stage.parts, strip_columns(k.isa)
+    space = Workspace(k)
+    block, spare = space.take(f32, _BLOCK * _Prepared.floats(shape.key_size)), space.take(f32, shape.key_size * columns)
     strips, (whole, rest) = -(-shape.value_size // columns), divmod(shape.value_size, columns)
-    with k.loop(0, run.count, _BLOCK) as done:
-        first, count = run.first + done, minimum(run.count - done, _BLOCK)
+    progress = k.variable(i64)
+    with k.repeat():
+        done = progress.value
+        k.leave_if(done >= run.count)
+        drafted = done >= run.firm
+        first, count = run.first + done, minimum(where(drafted, run.count, run.firm) - done, _BLOCK)
+        progress.value = done + count
         with k.loop(count) as token:
             _prepare(k, stage, shape, head, first + token, _Prepared(block, token, shape.key_size))
         with k.loop(share * strips // stage.parts, (share + 1) * strips // stage.parts) as index:
@@ -107,6 +114,7 @@ def delta_rule(k: Kernel, shape: DeltaShape) -> None:
                         strip = _Strip(stage, shape, run, head, index * columns, width)
                         with k.when((run.position + done).equals(0)):
                             strip.clear()
+                        strip.move_if(drafted, spare)
                         strip.advance(block, first, count)
 
 
@@ -166,6 +174,12 @@ class _Strip:
     def clear(self) -> None:
         for offset, lanes in vectors(self.k, self.rows * self.width):
             (self.state + offset).store(self.k.constant(f32[lanes], 0))
+
+    def move_if(self, condition: Value, spare: Pointer) -> None:
+        with self.k.when(condition):
+            for offset, lanes in vectors(self.k, self.rows * self.width):
+                (spare + offset).store((self.state + offset).load(lanes))
+        self.state = Pointer.at(where(condition, spare.address, self.state.address), f32)
 
     def advance(self, block: Pointer, first: Value, count: Value) -> None:
         k, recalled = self.k, self._sums()

@@ -8,12 +8,13 @@ are done, not when every thread has arrived, so a thread that is asleep or desch
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from skerry.backends.cpu.vector import Kernel, Pointer, Record, Type, Value, address, i64, integer, maximum, where
+from skerry.backends.cpu.vector import Kernel, Pointer, Record, Type, Value, address, i32, i64, integer, maximum, where
 
 ITEM_BITS = 24  # a ticket is a stage's serial number above a count of items
 _ITEM_MASK = (1 << ITEM_BITS) - 1
 WORKSPACE_BYTES = 16 << 20  # for what is too large for a stack; only what is touched costs memory
 LINE_WORDS = 16  # two cache lines, since neighbours are fetched in pairs
+_TIME_UTC = 1
 _SPINS_BEFORE_YIELD = 128
 _YIELDS_BEFORE_SLEEP = 2000  # a few milliseconds: long enough to bridge two steps
 
@@ -31,11 +32,20 @@ class Workspace:
         return space
 
 
+class Tally(Record):
+    """A stage's running totals, for profiles."""
+
+    serial_nanoseconds = integer()  # with one item
+    shared_nanoseconds = integer()
+    barriers = integer()
+
+
 class Stage(Record):
     kernel = integer()
     arguments = integer()
     count = address(i64)  # read when the stage starts, so that the step or an earlier stage can set it
     items_per_count = integer()
+    tally = address()  # null unless it is being timed
 
 
 class Board(Record):
@@ -49,6 +59,7 @@ class Board(Record):
     dismissed = integer()
     threads = integer()
     yield_function = integer()
+    clock_function = integer()
     done = address(i64)
     workspaces = address()  # WORKSPACE_BYTES for each thread
     cursors = address(i64)  # a line for each thread: a ticket that counts the items taken from its share
@@ -62,20 +73,42 @@ def lead(k: Kernel) -> None:
         stage = stages[index]
         items = stage.count[0] * stage.items_per_count
         alone = (items <= 1) | board.threads.equals(1)
-        with k.when(alone), k.loop(items) as item:
-            halts = k.call(stage.kernel, stage.arguments, item, board.workspaces).differs(0)
-            with k.when(halts & items.equals(1)):
-                board.slot("leading").release(k.constant(i64, 0))
-                k.give(index + 1)
-        with k.when(~alone):
-            ticket, target = ((board.ticket >> ITEM_BITS) + 1) << ITEM_BITS | items, board.target + items
-            board.write(kernel=stage.kernel, arguments=stage.arguments)
-            board.slot("target").release(target)
-            board.slot("ticket").release(ticket)
-            _work(k, board, k.constant(i64, 0), ticket)
-            with _waiting(k, board):
-                k.leave_if(board.done.acquire().equals(target))
+        with _timed(k, board, stage, items):
+            with k.when(alone), k.loop(items) as item:
+                halts = k.call(stage.kernel, stage.arguments, item, board.workspaces).differs(0)
+                with k.when(halts & items.equals(1)):
+                    board.slot("leading").release(k.constant(i64, 0))
+                    k.give(index + 1)
+            with k.when(~alone):
+                ticket, target = ((board.ticket >> ITEM_BITS) + 1) << ITEM_BITS | items, board.target + items
+                board.write(kernel=stage.kernel, arguments=stage.arguments)
+                board.slot("target").release(target)
+                board.slot("ticket").release(ticket)
+                _work(k, board, k.constant(i64, 0), ticket)
+                with _waiting(k, board):
+                    k.leave_if(board.done.acquire().equals(target))
     board.slot("leading").release(k.constant(i64, 0))
+
+
+@contextmanager
+def _timed(k: Kernel, board: Board, stage: Stage, items: Value) -> Iterator[None]:
+    tally, moment, started = Tally(stage.tally), k.scratch(i64, 2), k.variable(i64)
+
+    def now() -> Value:
+        k.call(board.clock_function, moment, _TIME_UTC)
+        return moment[0] * 10**9 + (moment + 1).cast(i32)[0].to(i64)  # a C long, which has 32 bits on Windows
+
+    timed = tally.pointer.address.differs(0) & (items > 0)
+    with k.when(timed):
+        started.value = now()
+    yield
+    with k.when(timed):
+        elapsed, shared = now() - started.value, items > 1
+        tally.write(
+            serial_nanoseconds=tally.serial_nanoseconds + where(shared, 0, elapsed),
+            shared_nanoseconds=tally.shared_nanoseconds + where(shared, elapsed, 0),
+            barriers=tally.barriers + where(shared, k.constant(i64, 1), 0),
+        )
 
 
 def follow(k: Kernel) -> None:

@@ -10,6 +10,7 @@ class Run(Record):
     count = integer()
     position = integer()  # of the first; at 0 the slot still holds another sequence's state
     state_slot = integer()
+    firm = integer()  # the leading tokens, which change the state; the rest are a draft, and leave it alone
 
 
 class Recurrent(Record):

@@ -22,6 +22,7 @@ from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.kernels.rotation import Rotate, RotationShape, rotate_and_cache
 from skerry.backends.cpu.program import Argument, Arguments, Call
 from skerry.backends.cpu.recording.handles import Tensor
+from skerry.backends.cpu.recording.labels import ATTENTION, attention_label
 from skerry.backends.cpu.recording.products import ProductRecorder
 from skerry.backends.cpu.vector import compile_kernel
 from skerry.cache.layout import PAGE_TOKENS
@@ -61,7 +62,7 @@ class AttentionRecorder(ProductRecorder):
             **self._cache.slots(heads.cache),
         )
         kernel = compile_kernel(self._isa, rotate_and_cache, shape)
-        self._calls.append(Call(kernel, arguments, self._step.span_count, heads.cache.heads))
+        self._calls.append(Call(kernel, arguments, self._step.span_count, heads.cache.heads, ATTENTION))
         return rotated
 
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
@@ -98,7 +99,8 @@ class AttentionRecorder(ProductRecorder):
             **self._cache.slots(heads.cache),
         )
         sizes = count, own, rank, shared, len(rotation.frequencies), rotation.interleaved, heads.cache.codes
-        self._calls.append(Call(compile_kernel(self._isa, cache_latent, *sizes), arguments, self._step.span_count))
+        kernel = compile_kernel(self._isa, cache_latent, *sizes)
+        self._calls.append(Call(kernel, arguments, self._step.span_count, label=ATTENTION))
 
         group = max(size for size in range(1, _LATENT_GROUP + 1) if count % size == 0)
         shape = AttentionShape(group, rank + shared, self._step.span_tokens, latent=rank)
@@ -130,16 +132,25 @@ class AttentionRecorder(ProductRecorder):
             **_norm_slots(index.query_norm, index.key_norm),
             **self._cache.slots(cache),
         )
-        for kernel in (cache_index_keys, pool_blocks, choose_blocks):
-            self._calls.append(Call(compile_kernel(self._isa, kernel, choosing), arguments, self._step.span_count))
+        for stage in (cache_index_keys, pool_blocks, choose_blocks):
+            kernel = compile_kernel(self._isa, stage, choosing)
+            self._calls.append(Call(kernel, arguments, self._step.span_count, label=ATTENTION))
         shape = AttentionShape(
             heads.queries // cache.heads, cache.head_size, self._step.span_tokens, block_tokens=block_tokens
         )
         output = self._new(queries.rows, queries.width)
-        return self._attend(queries, output, heads, shape, chosen=chosen, most_chosen=blocks)
+        return self._attend(
+            queries, output, heads, shape, (blocks + 1) * block_tokens, chosen=chosen, most_chosen=blocks
+        )
 
     def _attend(
-        self, queries: Tensor, output: Tensor, heads: Heads, shape: AttentionShape, **slots: Argument
+        self,
+        queries: Tensor,
+        output: Tensor,
+        heads: Heads,
+        shape: AttentionShape,
+        reach: int = _ENDLESS,
+        **slots: Argument,
     ) -> Tensor:
         codes, rotation = heads.cache.codes, heads.rotation
         shape = replace(shape, codes=codes)
@@ -161,7 +172,8 @@ class AttentionRecorder(ProductRecorder):
         )
         items = heads.queries * shape.span_tokens // shape.most_rows
         kernel = compile_kernel(self._isa, attend, shape)
-        self._calls.append(Call(kernel, arguments, self._step.span_sections, items))
+        label = attention_label(heads, self._step, min(heads.window or reach, reach))
+        self._calls.append(Call(kernel, arguments, self._step.span_sections, items, label))
         return output
 
     def _place_centres(self, keys: Tensor, first_channel: int, heads: Heads) -> None:
@@ -180,7 +192,8 @@ class AttentionRecorder(ProductRecorder):
             **self._cache.slots(heads.cache),
         )
         shape = codes, len(rotation.frequencies), rotation.interleaved, heads.key_norm is not None
-        self._calls.append(Call(compile_kernel(self._isa, place_centres, *shape), arguments, self._step.run_count))
+        kernel = compile_kernel(self._isa, place_centres, *shape)
+        self._calls.append(Call(kernel, arguments, self._step.run_count, label=ATTENTION))
 
     def _page_turns(self, heads: Heads) -> Argument:
         return _page_table(heads.rotation) if heads.cache.codes else 0

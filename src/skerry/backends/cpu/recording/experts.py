@@ -8,6 +8,7 @@ from skerry.backends.cpu.descriptor import RowSet, counter
 from skerry.backends.cpu.kernels.routing import Route, Sort, most_groups, route, sort_by_expert
 from skerry.backends.cpu.program import Arguments, Buffer, Call
 from skerry.backends.cpu.recording.handles import RowPass, Tensor
+from skerry.backends.cpu.recording.labels import ROUTER
 from skerry.backends.cpu.recording.products import ProductRecorder
 from skerry.backends.cpu.vector import compile_kernel
 from skerry.ops import Feedforward, Routes, Routing
@@ -24,7 +25,7 @@ class ExpertRecorder(ProductRecorder):
             weights=self._plain(weights),
         )
         kernel = compile_kernel(self._isa, route, replace(routing, bias=None), routing.bias is not None)
-        self._calls.append(Call(kernel, arguments, logits.rows.count))
+        self._calls.append(Call(kernel, arguments, logits.rows.count, label=ROUTER))
         return Routes(routing, experts, weights)
 
     def experts(self, x: Tensor, routes: Routes[Tensor], experts: Feedforward) -> Tensor:
@@ -41,7 +42,8 @@ class ExpertRecorder(ProductRecorder):
             group_count=slots.group_count,
             slot_count=slots.count,
         )
-        self._calls.append(Call(compile_kernel(self._isa, sort_by_expert, total, active), arguments, counter(1)))
+        kernel = compile_kernel(self._isa, sort_by_expert, total, active)
+        self._calls.append(Call(kernel, arguments, counter(1), label=ROUTER))
         self.sorted_choices.append((total, slots))
         guess = self._guess_next(x, experts)
         first = len(self._calls)

@@ -14,6 +14,7 @@ from skerry.backends.cpu.kernels.tiles import Strip, column_order, reorders
 from skerry.backends.cpu.packing import Packed
 from skerry.backends.cpu.program import Argument, Arguments, Buffer, Call
 from skerry.backends.cpu.recording.handles import Tensor
+from skerry.backends.cpu.recording.labels import product_label
 from skerry.backends.cpu.recording.tape import Tape
 from skerry.backends.cpu.vector import compile_kernel
 from skerry.formats import GroupedFormat, InputRounding
@@ -65,7 +66,8 @@ class ProductRecorder(Tape):
         rows, parts = outputs[0].rows, [self._part(x, input_rows, *pair) for pair in zip(linears, outputs, strict=True)]
         panels = sum(self._weights.plan(linear.weight).panels for linear in (linears[:1] if gated else linears))
         arguments = Arguments(Matmul, parts=parts, panels=panels, groups=rows.groups)
-        self._calls.append(Call(compile_kernel(self._isa, matmul, gated), arguments, rows.group_count, panels))
+        label = product_label([self._weights.plan(linear.weight) for linear in linears], rows, self._isa)
+        self._calls.append(Call(compile_kernel(self._isa, matmul, gated), arguments, rows.group_count, panels, label))
 
     def _part(self, x: Tensor, input_rows: np.ndarray, linear: Linear, output: Tensor) -> Arguments:
         packed = self._weights.plan(linear.weight)

@@ -9,6 +9,7 @@ from skerry.backends.cpu.kernels.delta_rule import Delta, DeltaShape, HeadInputs
 from skerry.backends.cpu.kernels.tiles import round_up
 from skerry.backends.cpu.program import Argument, Arguments, Call
 from skerry.backends.cpu.recording.handles import Tensor
+from skerry.backends.cpu.recording.labels import recurrent_label
 from skerry.backends.cpu.recording.tape import Tape
 from skerry.backends.cpu.vector import compile_kernel
 from skerry.cache.state import RecurrentState
@@ -30,7 +31,8 @@ class RecurrentRecorder(Tape):
             **self._reserve(convolution.state),
         )
         kernel = compile_kernel(self._isa, convolve, x.width, convolution.taps)
-        self._calls.append(Call(kernel, arguments, self._step.run_count, -(-x.width // BAND)))
+        label = recurrent_label(convolution.state, self._step, convolution.weight.size)
+        self._calls.append(Call(kernel, arguments, self._step.run_count, -(-x.width // BAND), label))
         return output
 
     def delta_rule(self, inputs: Sequence[Tensor], decays: Tensor, strengths: Tensor, rule: DeltaRule) -> Tensor:
@@ -64,7 +66,8 @@ class RecurrentRecorder(Tape):
             **self._reserve(rule.state),
         )
         kernel = compile_kernel(self._isa, delta_rule, DeltaShape(key_size, value_size, rule.decays_by_row))
-        self._calls.append(Call(kernel, arguments, self._step.run_count, heads * parts))
+        label = recurrent_label(rule.state, self._step, 4 * heads * key_size * value_size)
+        self._calls.append(Call(kernel, arguments, self._step.run_count, heads * parts, label))
         return output
 
     def _reserve(self, state: RecurrentState) -> dict[str, Argument]:

@@ -35,8 +35,9 @@ _LLVM_LOCK = threading.Lock()  # LLVM's default context serves one thread at a t
 class Native:
     """A loaded kernel. Calls release the GIL, and an array argument stands for its address."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: Any, name: str) -> None:
         self._library = library  # owns the code
+        self.name = name
         self.address: int = library[SYMBOL]
         self._function = _CALLABLE(self.address)
 
@@ -89,7 +90,7 @@ def _load(isa: InstructionSet, generate: Callable[..., None], /, *parameters: ob
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(hashlib.sha256(code).digest() + code)
     linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(SYMBOL)
-    return Native(linker.link(_jit(), key))
+    return Native(linker.link(_jit(), key), generate.__name__)
 
 
 def _read_cached(path: Path) -> bytes | None:
