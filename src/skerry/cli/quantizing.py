@@ -25,7 +25,7 @@ def quantize(
     calibration: Annotated[
         str | None, Option(metavar="FILE", help="Text, JSON Lines or an importance matrix. [default: Skerry's text]")
     ] = None,
-    calibration_tokens: Annotated[int | None, Option(help="The most tokens to calibrate on. [default: 65536]")] = None,
+    calibration_tokens: Annotated[int | None, Option(help="The most tokens to calibrate on. [default: 100000]")] = None,
     rules: Annotated[
         str | None, Option(metavar="FILE", help="Formats for parts of the model, which come first.")
     ] = None,

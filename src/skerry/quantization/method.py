@@ -9,7 +9,7 @@ from skerry.rules import Rule
 from skerry.weights import Weight
 
 EFFORTS = ("fast", "calibrated", "tuned")
-CALIBRATION_TOKENS = 65_536  # by default
+CALIBRATION_TOKENS = 100_000  # by default, which takes in all of Skerry's own text
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def quantized(output: Output, method: Method, threads: int, progress: bool) -> I
     size = budget.most if budget else output.size(plan, recipe)
     check_room(output.request.path, size * (1 if is_fast else 2 if method.effort == "calibrated" else 4))
     with ExitStack() as held:
-        held.enter_context(threadpool_limits(1))  # sums then have one order, and the pool has the cores to itself
+        held.enter_context(threadpool_limits(1, "blas"))  # sums then have one order, and the pool has the cores
         pool = ThreadPoolExecutor(threads, "skerry-quantize")
         held.callback(pool.shutdown, cancel_futures=True)
         statistics = held.enter_context(calibrated(model, samples, pool, threads, progress))

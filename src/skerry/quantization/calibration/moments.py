@@ -149,10 +149,13 @@ class Moments:
         noise: np.ndarray = self._arrays[f"{self.site(weight)}/noise/{block}"][matrix]
         return noise
 
+    def summed(self, weight: Weight, matrix: int) -> np.ndarray:
+        return self._read(f"{self.site(weight)}/{matrix}")
+
     def moment(self, weight: Weight, matrix: int) -> np.ndarray:
         """float32 [columns, columns]. The fewer tokens a matrix saw, the more it is drawn toward its layer's."""
         site = self._sites[weight.gguf_name]
-        moment, sums = self._read(f"{site}/{matrix}"), self._arrays[f"{site}/sums"]
+        moment, sums = self.summed(weight, matrix), self._arrays[f"{site}/sums"]
         columns, (_, total, squares) = len(moment), sums[matrix]
         tokens = total**2 / squares if squares else 0.0  # as many of equal weight would be worth
         total = total or sums[:, 1].mean() / 1000

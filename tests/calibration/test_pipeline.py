@@ -1,0 +1,148 @@
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+import skerry
+from skerry import SkerryError
+from skerry.quantization import pipeline, work
+from skerry.quantization.calibration import gathering
+from skerry.quantization.method import EFFORTS
+from tests.calibration.support import divergence, quantize
+from tests.quantization.models import copy_with_value
+from tests.quantization.test_importance import write_gguf
+
+
+def test_each_effort_diverges_less_than_the_last_and_says_how_much(structured, tmp_path):
+    folder, reference = structured
+    made = [quantize(folder, tmp_path / each, scheme="W2A16_G32", effort=each) for each in EFFORTS]
+    fast, calibrated, tuned = (divergence(reference, each.path) for each in made)
+    assert tuned <= calibrated < 0.6 * fast
+    assert made[1].divergence.kl_divergence == pytest.approx(calibrated, rel=0.3)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["calibrated", "fast", "tuned"]
+
+
+def test_a_gguf_file_records_how_much_each_expert_was_used(structured, tmp_path):
+    path = quantize(structured[0], tmp_path / "out.gguf", scheme="Q8_0").path
+    usage = gguf.GGUFReader(path).fields["skerry.expert_counts"].contents()
+    assert np.reshape(usage, (2, 7)).sum(1).tolist() == [3 * (2048 + 32)] * 2
+
+
+@pytest.mark.parametrize("variant", ["deepseek-v3", "gpt-oss", "qwen3.5", "kimi-linear", "qwen4-exp"])
+def test_every_kind_of_layer_is_calibrated_and_written_as_it_was_measured(tiny, tmp_path, variant):
+    model = tiny(variant)
+    fast, calibrated = (
+        quantize(model.folder, tmp_path / each, scheme="Q4_0", effort=each) for each in ("fast", "calibrated")
+    )
+    measured = divergence(model.reference, calibrated.path)
+    assert measured < divergence(model.reference, fast.path)
+    assert calibrated.divergence.kl_divergence == pytest.approx(measured, rel=0.35)
+
+
+@pytest.mark.parametrize("scheme", ["W4A16_G32", "W8A8", "W8A8_STATIC"])
+def test_calibration_improves_the_folder_formats(structured, tmp_path, scheme):
+    folder, reference = structured
+    fast = quantize(folder, tmp_path / "fast", scheme=scheme.removesuffix("_STATIC"), effort="fast")
+    calibrated = quantize(folder, tmp_path / "calibrated", scheme=scheme)
+    allowed = 4 if "STATIC" in scheme else 0.8  # one scale for all tokens is coarser than one for each
+    assert divergence(reference, calibrated.path) < allowed * divergence(reference, fast.path)
+
+
+def test_an_importance_matrix_decides_which_columns_are_kept_best(structured, tmp_path):
+    name, errors = "blk.0.attn_q.weight", []
+    original = structured[1].model.layers[0].self_attn.q_proj.weight.detach().numpy()
+    for favoured in (0, 1):
+        entry = [np.where(np.arange(192) % 16 == favoured, 1e4, 1)], [1]
+        matrix = write_gguf(tmp_path / "matrix", dict.fromkeys((name, "blk.1.attn_q.weight"), entry))
+        path = quantize(structured[0], tmp_path / f"{favoured}.gguf", scheme="Q4_0", calibration=matrix).path
+        tensor = next(tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == name)
+        values = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(4, 24, 2, 192).swapaxes(1, 2)
+        errors.append(np.square(values.reshape(192, 192) - original).reshape(-1, 16).mean(0))
+    assert errors[0][0] < 0.5 * errors[1][0]
+    assert errors[1][1] < 0.5 * errors[0][1]
+
+
+def spy(monkeypatch, owner, name, fail_at=None, error=KeyboardInterrupt):
+    calls, original = [], getattr(owner, name)
+
+    def watched(*arguments):
+        calls.append(arguments)
+        if len(calls) == fail_at:
+            raise error
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, watched)
+    return calls
+
+
+@pytest.fixture
+def own_copy(structured, tmp_path):
+    """Its statistics are its own too."""
+    return shutil.copytree(structured[0], tmp_path / "source" / "model")
+
+
+def test_interrupted_runs_resume_and_give_the_bytes_of_any_other_number_of_threads(own_copy, tmp_path, monkeypatch):
+    out, other = tmp_path / "out.gguf", shutil.copytree(own_copy, tmp_path / "source" / "other" / "model")
+    whole = quantize(other, tmp_path / "source" / "whole.gguf", bits=5.5, threads=1).path.read_bytes()
+    stages = spy(monkeypatch, gathering, "MomentSums", fail_at=3)
+    kept = spy(monkeypatch, work.Work, "keep", fail_at=10, error=OSError(28, "No space left on device"))
+    for stop in (pytest.raises(KeyboardInterrupt), pytest.raises(SkerryError, match="No space left")):
+        with stop:
+            quantize(own_copy, out, bits=5.5)
+        assert not out.exists()
+    quantize(own_copy, out, bits=5.5, threads=3)
+    assert (len(stages), len(kept)) == (4 + 1, 15 + 1)  # each once, and the one that failed
+    assert out.read_bytes() == whole
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.gguf", "source"]
+
+
+def test_statistics_serve_a_second_size_but_never_once_stale_or_damaged(own_copy, tmp_path, monkeypatch):
+    stages, found = spy(monkeypatch, gathering, "MomentSums"), spy(monkeypatch, pipeline, "Knowledge")
+
+    def calibrates(**options):
+        stages.clear()
+        made = quantize(own_copy, tmp_path / "out", force=True, calibration_tokens=512, **{"scheme": "Q4_0"} | options)
+        return bool(stages), made.path.read_bytes()
+
+    _, first = calibrates()
+    assert not calibrates(scheme="Q8_0")[0]
+    path = found[-1][0].folder / "moments-1.npz"
+    path.write_bytes(path.read_bytes()[:9000] + b"damaged" + path.read_bytes()[9007:])
+    assert calibrates() == (True, first)
+    path.unlink()
+    assert calibrates() == (True, first)
+    (own_copy / "model.safetensors").touch()
+    assert calibrates() == (True, first)
+    again, other = calibrates(seed=1)
+    assert again
+    assert other != first
+    assert len([each for each in path.parents[1].iterdir() if each.is_dir()]) == 1
+
+
+@pytest.mark.parametrize("name", ["self_attn.o_proj", "post_attention_layernorm"])
+def test_nan_is_refused_by_the_tensors_name(structured, tmp_path, name):
+    tensor = f"model.layers.1.{name}.weight"
+    damaged = copy_with_value(structured[0], tmp_path / "damaged", tensor, np.nan)
+    with pytest.raises(SkerryError, match=f"tensor {tensor} .*holds NaN"):
+        quantize(damaged, tmp_path / "out.gguf", calibration_tokens=256)
+    assert [path.name for path in tmp_path.iterdir()] == ["damaged"]
+
+
+def test_disk_space_is_checked_before_calibrating(own_copy, tmp_path, monkeypatch):
+    stages, usage = spy(monkeypatch, gathering, "MomentSums"), shutil.disk_usage(tmp_path)
+    for free, message in ((10**6, "Not enough disk space for .*out.gguf"), (3 * 10**6, "GiB of statistics")):
+        monkeypatch.setattr(shutil, "disk_usage", lambda path, free=free: usage._replace(free=free))
+        with pytest.raises(SkerryError, match=message):
+            quantize(own_copy, tmp_path / "out.gguf", scheme="Q4_0")
+    assert not stages
+
+
+def test_a_failed_run_leaves_the_earlier_output(structured, tmp_path, monkeypatch):
+    (out := tmp_path / "out.gguf").write_text("earlier")
+    with pytest.raises(SkerryError, match="already exists"):
+        skerry.quantize(structured[0], out)
+    spy(monkeypatch, pipeline, "measure", fail_at=1)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(structured[0], out, scheme="Q4_0", force=True)
+    assert out.read_text() == "earlier"
