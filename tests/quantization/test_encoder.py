@@ -19,7 +19,7 @@ each_integer_format = pytest.mark.parametrize(
 CEILINGS = {
     "Q8_0": 0.0062, "Q4_0": 0.099, "Q4_1": 0.086, "Q5_0": 0.049, "Q5_1": 0.042, "Q2_K": 0.32, "Q3_K": 0.167,
     "Q4_K": 0.079, "Q5_K": 0.040, "Q6_K": 0.020, "IQ4_NL": 0.084, "IQ4_XS": 0.085,
-    "IQ2_XXS": 0.38, "IQ2_XS": 0.33, "IQ2_S": 0.29, "IQ3_XXS": 0.23, "IQ3_S": 0.18,
+    "IQ2_XXS": 0.365, "IQ2_XS": 0.312, "IQ2_S": 0.289, "IQ3_XXS": 0.228, "IQ3_S": 0.179,
 }  # fmt: skip
 IMPORTANCE = np.random.default_rng(1).lognormal(0, 1.5, 768).astype(np.float32)
 

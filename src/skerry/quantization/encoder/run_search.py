@@ -25,7 +25,7 @@ from skerry.quantization.encoder.runs import RUN, nearest_run, run_fields, run_l
 from skerry.quantization.encoder.search import half_covering
 from skerry.quantization.encoder.storage import LaneBlocks
 
-_STRETCHES = (0.8, 0.9, 1.0, 1.1, 1.2)  # of a first guess at the step
+_STRETCHES = (0.8, 0.9, 1.0, 1.1, 1.2, 3.0)  # of a first guess at the step. The last suits values of one magnitude
 _SCALES_TRIED = 5
 
 
