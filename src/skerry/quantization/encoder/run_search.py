@@ -1,5 +1,6 @@
 """From floats to a `GridFormat`: find each sub-block's step roughly, then try the storable steps around it."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,25 +51,10 @@ class RunSubBlock:
         """A good step, unrounded."""
         guess, best, runs = self._guess(), Best(self._k, 1), self._k.scratch(u32[self._k.isa.lanes], self._count)
         with each(self._k, [(stretch,) for stretch in _STRETCHES]) as (stretch,):
-            fit = self._round(guess * stretch, runs)
+            fit = self.round(guess * stretch, runs)
             step = divide(fit.cross, fit.squares)
             best.offer(fit.error(step), step)
         return best.values[0]
-
-    def choose_scale(self, d: Value, near: Value, runs: Pointer) -> tuple[Value, Fit]:
-        """The best scale, as a float, of those whose step is about `near`. Writes the runs that go with it."""
-        k, format = self._k, self._format
-        centre = rint(clip(divide(near, d * (2 * format.unit)) - 0.5, 0, 1 << format.scales.bits))
-        first = clip(centre - _SCALES_TRIED // 2, 0, (1 << format.scales.bits) - _SCALES_TRIED)
-        best, tried = Best(k, 3 + self._count), k.scratch(runs.element, self._count)
-        with each(k, [(offset,) for offset in range(_SCALES_TRIED)]) as (offset,):
-            step = run_step(format, d, first + offset)
-            fit = self._round(step, tried)
-            best.offer(fit.error(step), first + offset, *fit, *(tried[i].view(f32) for i in range(self._count)))
-        scale, cross, squares, *chosen = best.values
-        for i, run in enumerate(chosen):
-            runs[i] = run.view(u32)
-        return scale, Fit(cross, squares)
 
     def _guess(self) -> Value:
         """The step that gives the grid the values' root mean square, if their peak is then about within reach."""
@@ -81,7 +67,7 @@ class RunSubBlock:
             peak.value = maximum(peak.value, abs(x))
         return maximum(sqrt(squares.value / total.value / mean_square), peak.value / (2 * levels[-1] - levels[-2]))
 
-    def _round(self, step: Value, runs: Pointer) -> Fit:
+    def round(self, step: Value, runs: Pointer) -> Fit:
         cross, squares = self._k.variable(step.type), self._k.variable(step.type)
         with self._k.loop(self._count) as at:
             values, weights = (
@@ -96,6 +82,32 @@ class RunSubBlock:
 
 def run_step(format: GridFormat, d: Value, scale: Value) -> Value:
     return d * format.unit * fma(scale, 2.0, 1.0)
+
+
+def choose_scale(
+    format: GridFormat,
+    d: Value,
+    near: Value,
+    runs: Pointer,
+    attempt: Callable[[Value, Pointer], Sequence[Value]],
+    extras: int = 0,
+) -> list[Value]:
+    """The best scale, as a float, of those whose step is about `near`. Writes the runs that go with it.
+
+    `attempt` rounds the sub-block to a step and writes its runs. It gives the error and then `extras` more values,
+    which follow the scale in the result.
+    """
+    k, count = d.k, format.sub_block // RUN
+    centre = rint(clip(divide(near, d * (2 * format.unit)) - 0.5, 0, 1 << format.scales.bits))
+    first = clip(centre - _SCALES_TRIED // 2, 0, (1 << format.scales.bits) - _SCALES_TRIED)
+    tried = k.scratch(runs.element, count)
+    best = Best(k, count + 1 + extras)
+    with each(k, [(offset,) for offset in range(_SCALES_TRIED)]) as (offset,):
+        error, *others = attempt(run_step(format, d, first + offset), tried)
+        best.offer(error, *(tried[i].view(f32) for i in range(count)), first + offset, *others)
+    for i in range(count):
+        runs[i] = best.values[i].view(u32)
+    return best.values[count:]
 
 
 def fit_steps(format: GridFormat, tile: Pointer, importance: Pointer) -> tuple[Value, Pointer]:
@@ -117,7 +129,13 @@ def search_runs(format: GridFormat, tile: Pointer, importance: Pointer) -> LaneB
     with k.loop(format.scales.count) as index:
         first = index * format.sub_block
         sub_block = RunSubBlock(format, tile + first, importance + first)
-        scale, fit = sub_block.choose_scale(from_half(d), steps[index], runs + first // RUN)
+
+        def attempt(step: Value, tried: Pointer) -> Sequence[Value]:
+            fit = sub_block.round(step, tried)
+            return fit.error(step), *fit
+
+        scale, *sums = choose_scale(format, from_half(d), steps[index], runs + first // RUN, attempt, extras=2)
+        fit = Fit(*sums)
         scales[index] = nearest_int(scale).view(u32)
         multiple = format.unit * fma(scale, 2.0, 1.0)
         cross.value = fma(multiple, fit.cross, cross.value)

@@ -73,7 +73,7 @@ def round_blocks(k: Kernel, format: Ladder | GridFormat, block: int, sub_block: 
         with k.loop(0, call.columns, block) as start:
             feedback.advance(targets + start, start, block, 0, targets + start)
             choices = (
-                RunChoices(format, targets + start, pivots + start)
+                RunChoices(format, targets + start, pivots + start, feedback, start)
                 if isinstance(format, GridFormat)
                 else _LadderChoices(format, block, sub_block, targets + start, pivots + start)
             )

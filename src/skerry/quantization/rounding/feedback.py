@@ -20,13 +20,23 @@ class Feedback:
             for i, x in enumerate(self._moved(targets + at, first + at, since, first)):
                 moved[at + i] = x
 
-    def round(self, targets: Pointer, first: Value, count: Value | int, miss: Callable[[Value, Value], Value]) -> None:
+    def round(
+        self,
+        targets: Pointer,
+        first: Value,
+        count: Value | int,
+        miss: Callable[[Value, Value], Value],
+        begin: Callable[[Value, list[Value]], None] | None = None,
+    ) -> None:
         """Go through columns whose targets hold every miss before `first`.
 
         `miss` is given each one's place among them and its best value, rounds it, and says by how much it missed.
+        Before each tile, `begin` is given the same for all of its columns.
         """
         with self._k.loop(0, count, TILE) as at:
             best = self._moved(targets + at, first + at, first, first + at)
+            if begin:
+                begin(at, best)
             for i in range(TILE):
                 self.misses[first + at + i] = missed = miss(at + i, best[i])
                 row = self._row(first + at, first + at + i)
