@@ -25,7 +25,6 @@ from skerry.cli.reports import show_table
 from skerry.engine.arguments import byte_size
 from skerry.machine import default_threads
 
-PROMPT, GENERATED = 512, 64
 STORY = "Write a story about a lighthouse keeper."
 SKERRY = (sys.executable, "-m", "skerry")
 
@@ -45,24 +44,24 @@ def peer_rate(outcome: Outcome) -> float:
     return json.loads(outcome.output)[0]["samples_ts"][0]
 
 
-def whole_rate(outcome: Outcome) -> float:
-    return GENERATED / outcome.seconds
-
-
 def entrants(arguments: argparse.Namespace, has_tokenizer: bool) -> dict[str, list[Entrant]]:
     """For each workload, Skerry and then llama.cpp with and without repacking, which copies weights out of the map."""
     ours = (arguments.model, "--memory", arguments.memory, "--threads", arguments.threads, "--device", "cpu")
     theirs = ("-m", arguments.model, "-t", arguments.threads, "-ngl", 0)
-    workloads = {}
-    for name, prompt, generated in ((f"prompt of {PROMPT}", PROMPT, 0), (f"decoding {GENERATED}", 0, GENERATED)):
+    workloads, length, tokens = {}, arguments.prompt, arguments.generate
+
+    def whole_rate(outcome: Outcome) -> float:
+        return tokens / outcome.seconds
+
+    for name, prompt, generated in ((f"prompt of {length}", length, 0), (f"decoding {tokens}", 0, tokens)):
         bench = (*SKERRY, "bench", *ours, "--prompt", prompt, "--generate", generated, "--repeats", 1, "--json")
         peer = (arguments.peer, *theirs, "-p", prompt, "-n", generated, "-r", 1, "-o", "json", "--repack")
         workloads[name] = [Entrant("Skerry", bench, skerry_rate)]
         workloads[name] += [Entrant(f"llama.cpp --repack {on}", (*peer, on), peer_rate) for on in (0, 1)]
     if has_tokenizer and (completion := arguments.peer.with_name("llama-completion")).exists():
-        run = (*SKERRY, "run", *ours, "--raw", STORY, "--max-tokens", GENERATED, "--temperature", 0)
-        peer = (completion, *theirs, "-p", STORY, "-n", GENERATED, "--temp", 0, "-c", 256, "-no-cnv", "--no-warmup")
-        workloads[f"launch to token {GENERATED}"] = [
+        run = (*SKERRY, "run", *ours, "--raw", STORY, "--max-tokens", tokens, "--temperature", 0)
+        peer = (completion, *theirs, "-p", STORY, "-n", tokens, "--temp", 0, "-c", 256, "-no-cnv", "--no-warmup")
+        workloads[f"launch to token {tokens}"] = [
             Entrant("Skerry", run, whole_rate),
             Entrant("llama.cpp --no-repack", (*peer, "--no-repack"), whole_rate),
             Entrant("llama.cpp --repack", (*peer, "--repack"), whole_rate),
@@ -97,11 +96,13 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a GGUF file")
     parser.add_argument("peer", type=Path, metavar="llama-bench")
     parser.add_argument("--memory", default="550MiB")
+    parser.add_argument("--prompt", type=int, default=512)
+    parser.add_argument("--generate", type=int, default=32)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    if not arguments.peer.is_file() or arguments.rounds < 1:
-        parser.error("give the path of llama-bench, and 1 or more --rounds")
+    if not arguments.peer.is_file() or min(arguments.rounds, arguments.prompt, arguments.generate) < 1:
+        parser.error("give the path of llama-bench, and 1 or more for --rounds, --prompt and --generate")
     arguments.peer = arguments.peer.resolve()
     checkpoint = open_checkpoint(arguments.model)
     files = list({tensor.path for tensor in checkpoint.tensors.values()})

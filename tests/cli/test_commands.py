@@ -73,6 +73,8 @@ def test_quantize_inspect_eval_and_bench(tiny, tmp_path):
     result = json.loads(invoke("eval", out, "--text", text, "--against", tiny.folder, "--json"))
     assert 0 < result["kl_divergence"] < 0.01
     assert f"{result['kl_divergence']:.6f}" in invoke("eval", out, "--text", text, "--against", tiny.folder)
+    in_turn = invoke("eval", out, "--text", text, "--against", tiny.folder, "--memory", "1GiB", "--json")
+    assert json.loads(in_turn) == result
     shape = ["--prompt", 16, "--generate", 4, "--depth", "0,70", "--batch", "1,3", "--repeats", 2]
     timings = json.loads(invoke("bench", out, *shape, "--json"))["timings"]
     assert [(timing["depth"], timing["batch"]) for timing in timings] == [(0, 1), (0, 1), (0, 3), (70, 1), (70, 3)]

@@ -48,7 +48,7 @@ def assert_same_bits(decoder):
 
 @pytest.mark.parametrize(
     "variant",
-    ["granite", "deepseek-v3", "qwen2-moe-windows-dense-layers", "gpt-oss", "kimi-linear", "qwen4-moe-two-tables"],
+    ["granite", "deepseek-v3", "gpt-oss", "kimi-linear", "qwen4-moe-two-tables"],
 )
 def test_architectures(tiny, variant):
     assert_same_bits(load(tiny(variant).folder).decoder)

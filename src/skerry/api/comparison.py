@@ -17,6 +17,7 @@ from skerry.api.plotting import Point, plot_divergence
 from skerry.api.sources import Source
 from skerry.checkpoints.atomic import writing_to
 from skerry.disk_cache import cache_folder
+from skerry.machine import free_memory
 from skerry.progress import counted, progress_bar
 from skerry.quantization.source import source_name
 
@@ -65,6 +66,12 @@ def compare(
                         tally.add(ids, log_probabilities(loaded, ids), spool.read() if spool else None)
                         advance(len(ids))
     return list(map(Compared, _names(models), sizes, (tally.result(window) for tally in tallies)))
+
+
+def fit_together(*models: Prepared) -> bool:
+    """Each plan counts on all of `memory`, or on all that is free, so only small models can be loaded side by side."""
+    stored = sum(weight.nbytes for model in models for weight in model.opened.stored.decoder.weights)
+    return all(model.opened.device.memory is None for model in models) and stored < free_memory() // 2
 
 
 def plot_comparison(results: Sequence[Compared], text: Source, against: Prepared, path: Path, force: bool) -> None:

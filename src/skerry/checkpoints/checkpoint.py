@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 from typing import Any, Literal
@@ -52,8 +52,8 @@ class StoredTensor:
         return math.prod(self.shape[:-1]) * row_bytes(self.format, self.shape[-1])
 
     def rows(self, first: int, stop: int) -> np.ndarray:
-        size = row_bytes(self.format, self.shape[-1])
-        return replace(self, shape=(stop - first, self.shape[-1]), offset=self.offset + first * size).read()
+        size, shape = row_bytes(self.format, self.shape[-1]), (stop - first, self.shape[-1])
+        return StoredTensor(self.name, self.format, shape, self.path, self.offset + first * size, self.stamp).read()
 
     def read(self) -> np.ndarray:
         """A read-only map of the bytes, as uint8 [*shape[:-1], row bytes]. Dropping it gives the memory back.

@@ -180,8 +180,11 @@ def evaluate(
         return
     if loading.may_quantize:
         evaluation.check_models([*models, reference] if reference else models, text, window)
-    with models[0].start() as loaded, reference.start() if reference else nullcontext() as loaded_reference:
-        result = evaluation.evaluate(loaded, text, loaded_reference, window, max_tokens)
+    if reference and not comparison.fit_together(models[0], reference):
+        result = comparison.compare(models, text, reference, window, max_tokens)[0].evaluation
+    else:
+        with models[0].start() as loaded, reference.start() if reference else nullcontext() as loaded_reference:
+            result = evaluation.evaluate(loaded, text, loaded_reference, window, max_tokens)
     (reports.show_json if json else reports.show_evaluation)(result)
 
 

@@ -1,7 +1,7 @@
 """A layer's experts as the pool sees them: how large each is, and the pieces in which it is read."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,7 @@ from skerry.weights.parts import bytes_to_read_a_row
 _PIECE_BYTES = 1 << 20  # enough for a disk's full speed, and a large expert still keeps every reader busy
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(NamedTuple):
     """Whole panels of one expert's matrix."""
 
     packed: Packed
