@@ -15,7 +15,8 @@ import transformers
 import triton
 from triton.testing import do_bench, do_bench_cudagraph
 
-from skerry.backends.triton.device import free_bytes, open_device, processors
+from skerry.backends.torch.devices import free_bytes
+from skerry.backends.triton.device import open_device, processors
 from skerry.backends.triton.executor import TritonExecutor
 from skerry.backends.triton.kernels.products import Projection, multiply
 from skerry.backends.triton.packing import pack

@@ -65,7 +65,7 @@ class Backends:
         self.resident = Resident(layers, DEVICE, slots=3)
         self.resident.resize_cache(pages)
         for cache in (*self.resident.caches.values(), *self.resident.states.values()):
-            cache.fill_(np.nan)
+            cache.fill_(np.nan if cache.is_floating_point() else -1)  # as a scale or a centre, that is NaN too
 
     def both(self, function, chunks=None, through_torch=()):
         """Only the operations in `through_torch` may do without their kernels, and they must."""

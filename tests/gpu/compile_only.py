@@ -48,9 +48,12 @@ def launch_everything(weights, names):
         weights.norm(512),
         *expansions,
     )
+    coded = replace(heads, cache=KeysAndValues(2, 1, 128, format="q4", biased_keys=True))
     convolution = Convolution.over(256, weights.weight("F32", 256, 4))
     rule = DeltaRule(RecurrentState((2, 128, 128)), 2, vector, vector)
-    resident = Resident((Embedding(table), *linears, *others, heads, latent, norm, experts, convolution, rule), cpu, 1)
+    resident = Resident(
+        (Embedding(table), *linears, *others, heads, coded, latent, norm, experts, convolution, rule), cpu, 1
+    )
     resident.processors = 100
     resident.resize_cache(1)
     chunks = [Chunk([0] * 9, 0, [0], 1)]
@@ -58,6 +61,7 @@ def launch_everything(weights, names):
 
     x = ops.norm(ops.embed(table, 1.0), norm)
     ops.attend(ops.rotate_and_cache(x, x, x, heads), heads)
+    ops.attend(ops.rotate_and_cache(x, x, x, coded), coded)
     ops.attend_latent(x, x, latent)
     ops.experts(x, ops.route(x, Routing(2, 2, "sigmoid", bias=vector, groups=ExpertGroups(1, 1, 2))), experts)
     ops.gate(ops.delta_rule([ops.convolve(x, convolution)] * 3, x, x, rule), x, "silu")

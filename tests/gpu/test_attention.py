@@ -82,18 +82,6 @@ def test_gates(count, function):
     assert_close(*Backends().both(lambda ops: ops.gate(x, gates, function)), FLOAT32)
 
 
-@pytest.mark.parametrize("name", ["q8", "q4"])
-def test_a_quantized_cache_goes_through_torch(weights, name):
-    heads, x = weights.heads(0, 1, 1, 64), activations(5, 64)
-    heads = replace(heads, cache=replace(heads.cache, format=name))
-    backends, chunks = Backends(heads, pages=1), [Chunk([0] * 5, 0, [0], 0)]
-    mixed = backends.both(
-        lambda ops: ops.attend(ops.rotate_and_cache(x, x, x, heads), heads), chunks, ["rotate_and_cache", "attend"]
-    )
-    assert_close(*mixed, FLOAT32)
-    assert not backends.resident.caches
-
-
 def test_rotation_far_into_a_long_context(weights):
     heads, x = weights.heads(0, 1, 1, 64), activations(2, 64)
     chunks = [Chunk([0, 0], 200_000, [0] * pages_for(200_002), 0)]

@@ -6,11 +6,12 @@ from types import MappingProxyType
 
 from skerry.api.devices import Devices
 from skerry.api.footprint import host_footprint
+from skerry.api.usage import known_usage
 from skerry.cache.state import RecurrentState
 from skerry.checkpoints import Checkpoint
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
-from skerry.planning.placement import Placement, plan_placement, stored_usage
+from skerry.planning.placement import Placement, plan_placement
 from skerry.planning.placement.capacity import BATCH_SEQUENCES, size_text
 from skerry.rules import Rule
 from skerry.weights import Weight
@@ -39,7 +40,7 @@ def place(
     sizes: Mapping[Weight, int] = MappingProxyType({}),
 ) -> Placement:
     """`sizes` gives the bytes of weights that will change format."""
-    usage = stored_usage(decoder, checkpoint.metadata)
-    hardware = devices.hardware(rules)
+    usage = known_usage(decoder, checkpoint)
+    hardware = devices.suiting(decoder).hardware(rules)
     hardware = replace(hardware, footprint=host_footprint(decoder, devices.threads, hardware.host.memory))
     return plan_placement(decoder, hardware, rules, context=context, usage=usage, sizes=sizes)

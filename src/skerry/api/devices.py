@@ -6,15 +6,19 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from skerry.cache.layout import KeysAndValues
 from skerry.engine.arguments import check_choice, whole_number
 from skerry.errors import SkerryError
+from skerry.layers.decoder import Decoder, find
 from skerry.machine import default_threads, free_memory, memory_limit
+from skerry.ops import Linear
 from skerry.planning.placement import Device, Hardware
 from skerry.rules import Rule
 from skerry.rules.devices import device_named, mapped_device
 
 _MOST_THREADS = 1024
 _SHARE_OF_FREE = 0.95  # of RAM, unless `memory` says otherwise
+_LEAST_MEMORY_BESIDE_A_CARD = 2 << 30  # importing torch would break a smaller --memory
 _DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
@@ -39,6 +43,18 @@ class Devices:
         named = {name: measured[device] for name, device in named.items()}
         return Hardware(measured[self.host], tuple(accelerators), named)
 
+    def suiting(self, decoder: Decoder) -> "Devices":
+        """Without its kernels a GPU is slower than the CPU, so one that was not asked for is then left alone."""
+        if not (self.automatic and self.accelerators):
+            return self
+        from skerry.backends.triton.coverage import covered
+
+        formats = {part.format for linear in find(decoder, Linear) for part in linear.weight.parts}
+        return self if covered((*formats, *find(decoder, KeysAndValues))) else self.on_cpu()
+
+    def on_cpu(self) -> "Devices":
+        return replace(self, accelerators=())
+
     def _measured(self, device: Device) -> Device:
         sizes: tuple[int | None, ...]
         if device.is_host:
@@ -54,16 +70,26 @@ def check_threads(threads: int | None) -> int:
     return default_threads() if threads is None else whole_number("threads", threads, 1, _MOST_THREADS)
 
 
-def choose_devices(device: str, backend: str, threads: int | None, device_map: Mapping[str, str]) -> Devices:
+def choose_devices(
+    device: str,
+    backend: str,
+    threads: int | None,
+    device_map: Mapping[str, str],
+    memory: int | None = None,
+    gpu_memory: int | None = None,
+) -> Devices:
     """Refuses what this machine or installation cannot do, before any weights are fetched."""
     check_choice("backend", backend, "auto", "torch")
     host, threads = Device("cpu", "torch" if backend.lower() == "torch" else "cpu"), check_threads(threads)
     automatic = str(device).strip().lower() == "auto"
-    names = (_cards() if host.backend == "cpu" else []) if automatic else str(device).split(",")
+    may_look = host.backend == "cpu" and (memory is None or memory >= _LEAST_MEMORY_BESIDE_A_CARD)
+    names = (_cards() if may_look else []) if automatic else str(device).split(",")
     chosen = dict.fromkeys(_present(mapped_device(name, device_map), host) for name in names)
     if host.backend == "torch":
         _require("torch", "The torch backend", extra="torch")
-    return Devices(host, threads, tuple(device for device in chosen if not device.is_host), automatic)
+    return Devices(
+        host, threads, tuple(device for device in chosen if not device.is_host), automatic, memory, gpu_memory
+    )
 
 
 def tuning_devices(device: str) -> list[str]:

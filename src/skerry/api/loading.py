@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass
 
-from skerry.api.capacity import place
 from skerry.api.dumps import Dumps
 from skerry.api.footprint import finish_compiling
+from skerry.api.launching import launch
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.model import Model
 from skerry.api.reformatting import changed_sizes, format_changes, reformatted
 from skerry.api.sources import Opened, open_with_options, warn_of
-from skerry.backends.starting import start
 from skerry.engine import Engine
 from skerry.layers.cache_format import with_cache_format
-from skerry.planning.placement import plan_limits
 from skerry.text import Text, Tokenizer, load_text
 
 
@@ -58,13 +56,11 @@ class Prepared:
             plan_limits(place(planned, checkpoint, opened.device, rules, opened.asked_context, changed_sizes(changes)))
             checkpoint, decoder = reformatted(opened, changes)
         dumps = Dumps(with_cache_format(decoder, opened.kv), rules)
-        placement = place(dumps.decoder, checkpoint, opened.device, rules, opened.asked_context)
-        limits = plan_limits(placement, opened.prefix_bytes)
+        placement, executor, memory = launch(dumps.decoder, checkpoint, opened)
         if opened.persisted_bytes:
             from skerry.api.persistence import open_folder
 
             folder = open_folder(checkpoint, opened, placement)
-        executor, memory = start(dumps.decoder, placement, limits, threads)
         if opened.device.memory or placement.pool_bytes:
             finish_compiling()
         return Model(Engine(dumps.numbering(executor), memory, folder), self.text, self.vocabulary, placement, threads)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import MappingProxyType
 
 from skerry.api.capacity import check_context
@@ -55,8 +55,7 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
     persisted_bytes = _size("persist_cache", options.persist_cache) or 0
     device_map = read_device_map(options.map_device)
     rule_file = open_rules(options.rules, device_map)
-    device = choose_devices(options.device, options.backend, options.threads, device_map)
-    device = replace(device, memory=memory, gpu_memory=gpu_memory)
+    device = choose_devices(options.device, options.backend, options.threads, device_map, memory, gpu_memory)
     stored = open_model(source)
     check_context(stored.decoder, context)
     fitted, kv = _fitted(rule_file, stored), options.kv.lower()

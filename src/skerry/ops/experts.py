@@ -41,4 +41,7 @@ class ExpertOps(Protocol[T]):
     def route(self, logits: T, routing: Routing) -> Routes[T]: ...
 
     def experts(self, x: T, routes: Routes[T], experts: Feedforward) -> T:
-        """For each token, the weighted sum of its experts' outputs."""
+        """For each token, the weighted sum of its experts' outputs.
+
+        On a torch device `experts` may be fewer than the routing has. A negative choice is elsewhere, and adds nothing.
+        """

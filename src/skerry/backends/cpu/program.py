@@ -119,7 +119,7 @@ class HostCall:
 
 class Program:
     def __init__(self, calls: Sequence[Call | Guard | HostCall]) -> None:
-        self.buffer_bytes = _lay_out(calls)
+        self.buffer_bytes = lay_out(calls)
         self._alive: list[np.ndarray] = []
         self._stages = np.zeros((len(calls), len(Stage.names)), np.int64)
         self._segments: list[range | HostCall] = []
@@ -165,7 +165,7 @@ class Program:
                 first += guard.covers
 
 
-def _lay_out(calls: Sequence[Call | Guard | HostCall]) -> int:
+def lay_out(calls: Sequence[Call | Guard | HostCall]) -> int:
     """Gives the bytes that the buffers share, which leaves out the kept ones."""
     uses = [list(call.buffers()) for call in calls]
     for index, call in enumerate(calls):

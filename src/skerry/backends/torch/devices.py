@@ -1,6 +1,8 @@
-"""Which torch devices this machine has, and their free memory."""
+"""Which torch devices this machine has, their free memory, and what to say when it runs out."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -42,3 +44,13 @@ def free_bytes(name: str | torch.device) -> int | None:
     if module is None or not hasattr(module, "mem_get_info"):
         return None
     return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+
+
+@contextmanager
+def working_on(device: torch.device, task: str, remedy: str) -> Iterator[None]:
+    """Send kernels to `device`, and explain it if its memory runs out."""
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+    except torch.OutOfMemoryError:
+        raise SkerryError(f"The GPU {device} ran out of memory while {task}. {remedy}") from None

@@ -6,12 +6,15 @@ import numpy as np
 import torch
 
 from skerry.backends.torch.cache import PagedCache
+from skerry.backends.torch.devices import working_on
 from skerry.backends.torch.ops import TorchOps
 from skerry.backends.torch.states import States
 from skerry.backends.torch.weights import TorchWeights
 from skerry.cache.state import RecurrentState
 from skerry.executor import Chunk, Limits, SlotPositions, check_step
 from skerry.layers.decoder import Decoder, find
+
+SMALLER_CACHE = "Close other programs that use it, or set a smaller --context or --gpu-memory."
 
 
 class TorchExecutor:
@@ -38,7 +41,8 @@ class TorchExecutor:
         shape = (sum(len(chunk.tokens) for chunk in chunks), self.decoder.state_width) if self.blocks.start else None
         if (None if state is None else state.shape) != shape:
             raise ValueError(f"this step takes {f'a state of shape {shape}' if shape else 'no state'}")
-        with torch.no_grad(), self._slots.advancing(chunks):
+        task = f"computing {sum(len(chunk.tokens) for chunk in chunks)} tokens"
+        with torch.no_grad(), working_on(self.weights.device, task, SMALLER_CACHE), self._slots.advancing(chunks):
             x = None if state is None else torch.tensor(state, dtype=torch.float32, device=self.weights.device)
             return self.decoder.forward(self.step_ops(chunks), self.blocks, x).numpy(force=True)
 

@@ -26,6 +26,15 @@ class TorchWeights:
             self._packed[weight] = data.view(*weight.shape[:-1], -1).to(self.device)
         return self._packed[weight]
 
+    def load(self, weight: Weight) -> None:
+        """Now, and not at its first use."""
+        for each in self._unlike_experts(weight) or [weight]:
+            self.packed(each)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that is loaded."""
+        return list(self._packed.values())
+
     def floats(self, weight: Weight, index: Index = ()) -> torch.Tensor:
         """`weight[index]` as float32. The index picks experts and rows, and only those are decoded."""
         if weight in self._substitutes:

@@ -37,7 +37,7 @@ _HONOURED = MappingProxyType(
         Routes: "routing experts weights",
         Rotation: "frequencies interleaved magnitude",
         IndexKeys: "layer size",
-        KeysAndValues: "layer heads head_size latent index",
+        KeysAndValues: "layer heads head_size latent index format biased_keys",
         Heads: "queries cache rotation score_scale query_norm key_norm window sinks",
         LatentHeads: "heads norm keys values",
         RecurrentState: "shape",

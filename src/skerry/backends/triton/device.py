@@ -1,13 +1,12 @@
 """Finding the GPU, and saying what is wrong when it is absent or full."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from subprocess import CalledProcessError
 
 import torch
 import triton
 
+from skerry.backends.torch.devices import LEAST_CAPABILITY
 from skerry.errors import SkerryError
 
 
@@ -22,7 +21,7 @@ def open_device(name: str) -> torch.device:
     if name not in ("cuda", *names):
         raise SkerryError(f"The device {name} is not available. This machine has {', '.join(names)} and cpu.")
     device = torch.device(names[torch.cuda.current_device()] if name == "cuda" else name)
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if torch.cuda.get_device_capability(device) < LEAST_CAPABILITY:
         raise SkerryError(
             f"The {torch.cuda.get_device_name(device)} is too old: the GPU kernels need compute capability 8.0 "
             "(RTX 30 series, A100) or later. Use --device cpu."
@@ -41,12 +40,6 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def free_bytes(device: torch.device) -> int:
-    """Counts what torch holds and is not using."""
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
-
-
 class CompilationNotice:
     """Within it, says once that kernels are being compiled, if Triton's cache lacks any."""
 
@@ -63,13 +56,3 @@ class CompilationNotice:
         if not (cache_hit or self._given):
             self._given = True
             print("Compiling GPU kernels for this model. It takes about half a minute, once.", file=sys.stderr)
-
-
-@contextmanager
-def working_on(device: torch.device, task: str, remedy: str) -> Iterator[None]:
-    """Send kernels to `device`, and explain it if its memory runs out."""
-    try:
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            yield
-    except torch.OutOfMemoryError:
-        raise SkerryError(f"The GPU {device} ran out of memory while {task}. {remedy}") from None

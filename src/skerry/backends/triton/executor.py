@@ -1,15 +1,17 @@
 """Steps computed on a GPU. Those that recur are recorded as CUDA graphs and replayed without Python."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 import triton
 
-from skerry.backends.torch.executor import TorchExecutor
-from skerry.backends.triton.device import CompilationNotice, free_bytes, open_device, working_on
+from skerry.backends.torch.devices import free_bytes, working_on
+from skerry.backends.torch.executor import SMALLER_CACHE, TorchExecutor
+from skerry.backends.triton.device import CompilationNotice, open_device
 from skerry.backends.triton.ops import TritonOps
+from skerry.backends.triton.recording import Recording
 from skerry.backends.triton.resident import Resident
 from skerry.backends.triton.step import Shape, Step
 from skerry.cache.layout import pages_for
@@ -21,15 +23,6 @@ from skerry.weights import Weight
 
 _FIRST_PAGES = 64
 _SMALLER_MODEL = "Close other programs that use it, choose a smaller quantization, or use --device cpu."
-_SMALLER_CACHE = "Close other programs that use it, or set a smaller --context."
-
-
-@dataclass(frozen=True)
-class Recording:
-    graph: torch.cuda.CUDAGraph
-    step: Step
-    state: torch.Tensor | None
-    result: torch.Tensor
 
 
 class TritonExecutor(TorchExecutor):
@@ -37,7 +30,14 @@ class TritonExecutor(TorchExecutor):
 
     latest_ops: TritonOps
 
-    def __init__(self, decoder: Decoder, limits: Limits, blocks: range | None = None, device: str = "cuda") -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        limits: Limits,
+        blocks: range | None = None,
+        device: str = "cuda",
+        replays_prompts: bool = True,
+    ) -> None:
         self.device = open_device(device)
         super().__init__(decoder, limits, blocks, self.device)
         layers = (
@@ -46,12 +46,12 @@ class TritonExecutor(TorchExecutor):
             decoder.head if self.blocks.stop == len(decoder.blocks) else None,
         )
         self._recordings: dict[tuple[Shape, tuple[int, ...] | None], Recording] = {}
-        self._can_record = self.device.type == "cuda"
+        self._can_record, self._replays_prompts = self.device.type == "cuda", replays_prompts
         self._notice = CompilationNotice()
         needed = sum(weight.nbytes for weight in find(layers, Weight) if not weight.stays_in_file)
         needed += limits.slots * sum(state.bytes_per_sequence for state in find(layers, RecurrentState))
         with working_on(self.device, f"loading {needed / 2**30:.1f} GiB of weights", _SMALLER_MODEL):
-            if self.device.type == "cuda" and needed > (free := free_bytes(self.device)):
+            if self.device.type == "cuda" and needed > (free := self._free_bytes()):
                 raise SkerryError(
                     f"The weights take {needed / 2**30:.1f} GiB, and the GPU {self.device} has "
                     f"{free / 2**30:.1f} GiB free. {_SMALLER_MODEL}"
@@ -59,7 +59,7 @@ class TritonExecutor(TorchExecutor):
             self.resident = Resident(layers, self.device, limits.slots)
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
-                room = int(0.75 * free_bytes(self.device)) // max(1, self.resident.page_bytes)
+                room = int(0.75 * self._free_bytes()) // max(1, self.resident.page_bytes)
                 self.limits = replace(limits, pages=min(limits.pages, max(room, pages_for(limits.context))))
 
     def step_ops(self, chunks: Sequence[Chunk]) -> TritonOps:  # type: ignore[override]
@@ -73,8 +73,8 @@ class TritonExecutor(TorchExecutor):
         check_step(chunks, self.limits, self.decoder.vocabulary)
         shape = Shape.of(chunks)
         decoding = shape.tokens == shape.chunks == shape.outputs
-        long_prompt = shape.longest == self.limits.step_tokens and shape.outputs <= 1
-        with working_on(self.device, f"computing {shape.tokens} tokens", _SMALLER_CACHE), self._notice:
+        long_prompt = self._replays_prompts and shape.longest == self.limits.step_tokens and shape.outputs <= 1
+        with working_on(self.device, f"computing {shape.tokens} tokens", SMALLER_CACHE), self._notice:
             if not (self._can_record and (decoding or long_prompt)):
                 return super().run(chunks, state)
             # Copies of the last sequence fill a batch up to its bucket. They write what it writes, where it does.
@@ -91,6 +91,9 @@ class TritonExecutor(TorchExecutor):
         self.resident.clear()
         torch.cuda.empty_cache()
 
+    def _free_bytes(self) -> int:
+        return free_bytes(self.device) or 0
+
     def _replay(self, chunks: Sequence[Chunk], state: np.ndarray | None) -> np.ndarray:
         self._make_room(chunks)
         key = Shape.of(chunks), None if state is None else state.shape
@@ -105,16 +108,14 @@ class TritonExecutor(TorchExecutor):
         if state is not None and recording.state is not None:
             recording.state.copy_(torch.from_numpy(state))
         with self._slots.advancing(chunks):
-            recording.graph.replay()
-        return torch.empty(recording.result.shape, dtype=torch.float32, pin_memory=True).copy_(recording.result).numpy()
+            recording.replay()
+        on_host = torch.empty(recording.result.shape, dtype=torch.float32, pin_memory=recording.result.is_cuda)
+        return on_host.copy_(recording.result).numpy()
 
     def _record(self, chunks: Sequence[Chunk], state: np.ndarray | None) -> Recording:
-        ops, graph = self.step_ops(chunks), torch.cuda.CUDAGraph()
         x = None if state is None else torch.empty(state.shape, dtype=torch.float32, device=self.device)
-        # Only one step runs at a time, so all recordings share their working memory.
-        pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
-            return Recording(graph, ops.step, x, self.decoder.forward(ops, self.blocks, x))
+        pool = next((recording.pool for recording in self._recordings.values()), None)
+        return Recording(lambda ops, x: self.decoder.forward(ops, self.blocks, x), self.step_ops(chunks), x, pool)
 
     def _make_room(self, chunks: Sequence[Chunk]) -> None:
         """Grow the cache to hold the step's pages: to twice its size, or by less where the GPU is nearly full."""
@@ -123,7 +124,7 @@ class TritonExecutor(TorchExecutor):
             self._recordings.clear()  # they hold the old cache's addresses
             pages = min(self.limits.pages, max(_FIRST_PAGES, 2 * self.resident.pages))
             if self.device.type == "cuda":
-                room = free_bytes(self.device) // max(1, self.resident.page_bytes)
+                room = self._free_bytes() // max(1, self.resident.page_bytes)
                 if needed > self.resident.pages + room:
                     raise torch.OutOfMemoryError  # now, and not once half of the layers have taken their share
                 pages = min(pages, self.resident.pages + room // 2)

@@ -37,7 +37,8 @@ class SharedCache(PagedCache):
 
     def _page(self, layer: Stored, page: int) -> torch.Tensor:
         if isinstance(layer, KeysAndValues) and layer in self._caches:
-            return self._caches[layer][page].permute(2, 0, 1, 3)
+            own = self._caches[layer][page]
+            return own if layer.codes else own.permute(2, 0, 1, 3)
         return super()._page(layer, page)
 
 

@@ -1,17 +1,20 @@
 """The operations that have Triton kernels. The rest, and whatever `coverage` rules out, are the torch backend's."""
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from skerry.backends.torch.ops import TorchOps
-from skerry.backends.triton.kernels import attention, decoding, products, recurrent, rotation, rows
+from skerry.backends.triton.kernels import attention, cache_codes, decoding, products, recurrent, rotation, rows
 from skerry.backends.triton.kernels.routing import Assignment, assign, route
 from skerry.backends.triton.resident import Resident
 from skerry.backends.triton.step import Step
+from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.executor import Chunk
 from skerry.ops import Convolution, DeltaRule, Feedforward, Heads, Linear, Norm, Routes, Routing
 from skerry.ops.attention import LatentHeads
@@ -45,6 +48,8 @@ class TritonOps:
         self.resident = resident
         self.step = step
         self.used_torch: set[str] = set()  # the operations that did
+        # Calls the host's work, which may only touch tensors that never move. A recording calls it at each replay.
+        self.between_kernels: Callable[[Callable[[], None]], None] = operator.call
         self._torch = TorchOps(resident.shared_weights, chunks, resident.shared_cache, resident.shared_states)
         self._expected_norm: Norm | None = None
         self._last_sum: tuple[Tensor, Tensor] | None = None  # before and after the expected norm
@@ -105,14 +110,22 @@ class TritonOps:
 
     @_where_covered
     def experts(self, x: Tensor, routes: Routes[Tensor], experts: Feedforward) -> Tensor:
-        results = self._feed(x, experts, assign(routes.experts, routes.routing.experts))
+        held = experts.gate.weight.shape[0]
+        if held == routes.routing.experts:
+            results = self._feed(x, experts, assign(routes.experts, held))
+        else:  # a negative choice is in no group, and where there are no groups it borrows the first expert
+            assignment = assign(routes.experts, held, routes.routing.experts)._replace(
+                choices=routes.experts.clamp(min=0)
+            )
+            results = self._feed(x, experts, assignment).masked_fill_(routes.experts.view(-1, 1) < 0, 0)
         return rows.add_and_norm(rows.Sum(results.unflatten(0, routes.weights.shape), routes.weights))[0]
 
     @_where_covered
     def rotate_and_cache(self, queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
-        cache, turn = self.resident.caches[heads.cache], self.resident.turns[heads.rotation]
+        turn = self.resident.turns[heads.rotation]
         gains = self.resident.gain(heads.query_norm), self.resident.gain(heads.key_norm)
-        return rotation.rotate_and_cache((queries, keys, values), cache, self.step, heads, gains, turn)
+        with self._writing(heads) as (cache, places):
+            return rotation.rotate_and_cache((queries, keys, values), cache, places, self.step, heads, gains, turn)
 
     @_where_covered
     def attend(self, queries: Tensor, heads: Heads) -> Tensor:
@@ -121,8 +134,9 @@ class TritonOps:
     @_where_covered
     def attend_latent(self, queries: Tensor, compressed: Tensor, latent: LatentHeads) -> Tensor:
         heads, resident, tokens = latent.heads, self.resident, len(queries)
-        cache, gain, turn = resident.caches[heads.cache], resident.gain(latent.norm), resident.turns[heads.rotation]
-        own, shared = rotation.cache_latent(queries, compressed, cache, self.step, heads, gain, turn)
+        gain, turn = resident.gain(latent.norm), resident.turns[heads.rotation]
+        with self._writing(heads) as (cache, places):
+            own, shared = rotation.cache_latent(queries, compressed, cache, places, self.step, heads, gain, turn)
         # Each head has matrices of its own, as an expert does.
         every_head = torch.arange(heads.queries, dtype=torch.int32, device=queries.device).repeat(tokens, 1)
         assignment = assign(every_head, heads.queries)
@@ -144,9 +158,22 @@ class TritonOps:
         gates = decays, strengths, self.resident.floats(rule.rate), self.resident.floats(rule.decay_bias)
         return recurrent.delta_rule(inputs, gates, self.resident.states[rule.state], self.step, rule)
 
+    @contextmanager
+    def _writing(self, heads: Heads) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pages for the step's keys and values, and each token's place there. A quantized cache takes them later."""
+        cache, coding, tokens = self.resident.caches[heads.cache], self.resident.codings[heads], self.step.shape.tokens
+        if coding is None:
+            yield cache, self.step.places
+            return
+        *kinds, size = heads.cache.entry_shape
+        entries = torch.empty(pages_for(tokens), *kinds, PAGE_TOKENS, size, device=cache.device)
+        yield entries, self.step.in_order
+        cache_codes.write(entries, cache, coding, self.step, heads)
+
     def _attend(self, queries: Tensor, shared: Tensor | None, heads: Heads) -> Tensor:
         cache, sinks = self.resident.caches[heads.cache], self.resident.optional(heads.sinks)
-        return attention.attend(queries, shared, cache, sinks, self.step, heads, self.resident.processors)
+        coding = self.resident.codings[heads]
+        return attention.attend(queries, shared, cache, coding, sinks, self.step, heads, self.resident.processors)
 
     def _feed(self, x: Tensor, parts: Feedforward, assignment: Assignment | None) -> Tensor:
         gate, up, down = (self.resident.projections[linear] for linear in (parts.gate, parts.up, parts.down))

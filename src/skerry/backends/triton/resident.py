@@ -9,6 +9,7 @@ import triton.language as tl
 from skerry.backends.triton.coverage import covered, matrices_of
 from skerry.backends.triton.device import processors
 from skerry.backends.triton.fallback import SharedCache, SharedStates, SharedWeights
+from skerry.backends.triton.kernels.cache_codes import coding_of
 from skerry.backends.triton.kernels.products import Projection
 from skerry.backends.triton.kernels.rotation import Turn
 from skerry.backends.triton.kernels.rows import Gain
@@ -16,7 +17,7 @@ from skerry.backends.triton.packing import can_pack, pack
 from skerry.cache.layout import PAGE_TOKENS, KeysAndValues
 from skerry.cache.state import RecurrentState
 from skerry.layers.decoder import Block, Embedding, Head, find
-from skerry.ops import Linear, Norm, Rotation, Routes
+from skerry.ops import Heads, Linear, Norm, Rotation, Routes
 from skerry.ops.attention import LatentHeads
 from skerry.weights import Weight
 
@@ -46,19 +47,21 @@ class Resident:
 
         self.pages = 0
         self.page_bytes = PAGE_TOKENS * sum(layer.bytes_per_token for layer in find(layers, KeysAndValues))
-        self.caches = {
-            layer: torch.empty(0, *layer.entry_shape[:2], PAGE_TOKENS, layer.head_size, dtype=torch.half, device=device)
-            for layer in find(layers, KeysAndValues)
-            if covered(layer)
-        }
+        self.caches = {layer: self._no_pages(layer) for layer in find(layers, KeysAndValues) if covered(layer)}
+        self.codings = {heads: coding_of(heads, device) for heads in find(layers, Heads)}
         self.states = {state: torch.zeros(slots, *state.shape, device=device) for state in find(layers, RecurrentState)}
 
         self.shared_weights = SharedWeights(device, self.packed)
         self.shared_cache = SharedCache(device, self.caches)
         self.shared_states = SharedStates(device, self.states)
         for weight in largest_first:
-            if weight not in self.packed:  # reading a row of each expert loads it, before the cache's room is reckoned
-                self.shared_weights.floats(weight, (*[slice(None)] * (len(weight.shape) - 2), slice(1)))
+            if weight not in self.packed:  # before the cache's room is reckoned
+                self.shared_weights.load(weight)
+
+    def matrices(self) -> list[torch.Tensor]:
+        """Every tensor that a matrix lies in."""
+        arrays = (array for packed in self.packed.values() for array in packed if isinstance(array, torch.Tensor))
+        return [*arrays, *self.shared_weights.tensors()]
 
     def covers(self, argument: object) -> bool:
         """Whether the kernels can take this argument of an operation."""
@@ -97,9 +100,16 @@ class Resident:
         self.pages = pages
 
     def clear(self) -> None:
-        held = self.packed, self.projections, self._floats, self.turns, self.caches, self.states
+        held = self.packed, self.projections, self._floats, self.turns, self.codings, self.caches, self.states
         for tensors in (*held, self.shared_weights, self.shared_cache, self.shared_states):
             tensors.clear()
+
+    def _no_pages(self, layer: KeysAndValues) -> torch.Tensor:
+        if layer.codes:
+            return torch.empty(0, layer.heads, layer.codes.page_words, dtype=torch.int16, device=self.device)
+        return torch.empty(
+            0, *layer.entry_shape[:2], PAGE_TOKENS, layer.head_size, dtype=torch.half, device=self.device
+        )
 
     def _turn(self, rotation: Rotation) -> Turn:
         frequencies = torch.tensor(rotation.frequencies, dtype=torch.float32, device=self.device)

@@ -42,6 +42,7 @@ class Step:
             4
         ]  # for each: its first token, its length, its start, its first entry in `pages`, its slot
         self.pages = arrays[5]
+        self.in_order = torch.arange(shape.tokens, dtype=torch.int32, device=device)
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
         arrays: list[list[int]] = [[] for _ in self._starts]

@@ -95,7 +95,7 @@ class Share:
 class Placement:
     stages: tuple[Stage, ...]
     splits: Mapping[Feedforward, Split]
-    shares: tuple[Share, ...]
+    shares: tuple[Share, ...]  # the host's is the last
     choices: tuple[Choice, ...]
     step_tokens: int
     context: int  # the one asked for, or else as much of the model's own as fits, which may be 0

@@ -20,6 +20,7 @@ from skerry.weights import Weight
 
 STREAMING_THRESHOLD = 256  # tokens in a step; for fewer, copying the experts takes longer than the CPU does
 _STREAMING_STEPS = (4096, 2048, 1024, STEP_TOKENS)  # each step copies the experts once, so the longer the better
+_STREAMING_COST = 1 / 8  # the share of the experts that its buffers may push off the devices, slowing decoding
 # With no context asked for, the cache gets the first before any weight leaves a device, and the second before
 # experts take what is left.
 _LEAST_CONTEXT, _USUAL_CONTEXT = 8192, 32768
@@ -61,10 +62,13 @@ class _Planner:
         fallback = self._finished(plain)
         if not any(self._streamed_to(homes[piece], b, plain.splits[b].device, True) for piece, b in _split(plain)):
             return fallback
+        asked = any(split.prompt_device for split in plain.splits.values())
+        affordable = _on_host(fallback) + _STREAMING_COST * sum(share.expert_bytes for share in fallback.shares)
         for tokens in _STREAMING_STEPS:
             streaming = self._finished(self._draft(homes, tokens, staged=True))
             roomy = streaming.context >= min(fallback.context, self._least)
-            if roomy and not (streaming.refusal or streaming.pool_bytes):
+            cheap = asked or _on_host(streaming) <= affordable
+            if roomy and cheap and not (streaming.refusal or streaming.pool_bytes):
                 return streaming
         return fallback
 
@@ -171,6 +175,10 @@ class _Planner:
             next(filter(None, refusals), None),
             self._footprint.step_outputs,
         )
+
+
+def _on_host(placement: Placement) -> int:
+    return placement.shares[-1].expert_bytes
 
 
 def _split(draft: Draft) -> list[tuple[Piece, Branch]]:

@@ -23,7 +23,7 @@ class ExpertOps(ProductOps):
 
     def experts(self, x: Tensor, routes: Routes[Tensor], experts: Feedforward) -> Tensor:
         total = torch.zeros_like(x)
-        for expert in routes.experts.unique().tolist():
+        for expert in routes.experts[routes.experts >= 0].unique().tolist():
             tokens, ranks = torch.where(routes.experts == expert)
             total.index_add_(0, tokens, self._gated(x[tokens], experts, expert) * routes.weights[tokens, ranks, None])
         return total

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from skerry.backends.triton.kernels.cache_codes import Coding, mix, read_centres, read_codes, unmix
 from skerry.backends.triton.kernels.rows import fit_halves
 from skerry.backends.triton.step import CHUNK_FIELDS, Step
 from skerry.cache.layout import PAGE_TOKENS
@@ -22,13 +23,14 @@ _MOST_SPLITS = 32
 
 @triton.jit(do_not_specialize=["splits"])
 def _attend(
-    queries, shared, cache, sinks, chunks, pages, out, log_sums, scale, splits,
+    queries, shared, cache, coding, sinks, chunks, pages, out, log_sums, scale, splits,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, SHARED: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr, SHARED_CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """Programs are [row tiles * splits, cached heads, chunks]. A row is one token's query for one head of the group.
 
     With `shared`, a key is a latent of SIZE channels, which is also the value, and then SHARED more.
+    With `coding`, the queries are mixed as the keys were, so that they meet the codes themselves.
     """
     PARTS: tl.constexpr = 2 if shared is None else 1
     head, chunk = tl.program_id(1), chunks + _CHUNK_FIELDS * tl.program_id(2)
@@ -39,11 +41,18 @@ def _attend(
         row, channel = first_row + tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
         token = tl.minimum(row // GROUP, count - 1)
         at = ((first_token + token) * HEADS + head) * GROUP + row % GROUP
-        query, query_scale = fit_halves(tl.load(queries + at[:, None] * SIZE + channel, channel < SIZE, 0.0) * scale)
+        asking = tl.load(queries + at[:, None] * SIZE + channel, channel < SIZE, 0.0) * scale
+        if coding is None:
+            query, query_scale = fit_halves(asking)
+        else:
+            query, query_scale = fit_halves(mix(asking, coding.keys if shared is None else coding.values))
 
         if shared is not None:
             extra = tl.arange(0, SHARED_CHANNELS)[None, :]
-            tail, tail_scale = fit_halves(tl.load(shared + at[:, None] * SHARED + extra, extra < SHARED, 0.0) * scale)
+            asking = tl.load(shared + at[:, None] * SHARED + extra, extra < SHARED, 0.0) * scale
+            tail, tail_scale = fit_halves(asking if coding is None else mix(asking, coding.keys))
+        if coding is not None:
+            unmixed, unmixed_scale = fit_halves(asking)  # for the centres
 
         earliest = 0 if WINDOW is None else tl.maximum(start + tl.min(token) + 1 - WINDOW, 0) // KEYS
         visible = (start + tl.max(token)) // KEYS + 1
@@ -57,26 +66,47 @@ def _attend(
         for index in range(earliest + split * share, tl.minimum(visible, earliest + (split + 1) * share)):
             first = index * KEYS
             page, position = tl.load(pages + first_page + first // _PAGE).to(tl.int64), first + tl.arange(0, KEYS)
-            entries = cache + ((page * PARTS * HEADS + head) * _PAGE + first % _PAGE) * (SIZE + SHARED)
-            entries += tl.arange(0, KEYS)[:, None] * (SIZE + SHARED)
             written = (position < start + count)[:, None]
-            keys = tl.load(entries + channel, written & (channel < SIZE), 0.0)
-            scores = tl.dot(query, keys.trans()) * query_scale[:, None]
-            if shared is not None:
-                key_tails = tl.load(entries + SIZE + extra, written & (extra < SHARED), 0.0)
-                scores += tl.dot(tail, key_tails.trans()) * tail_scale[:, None]
+            if coding is None:
+                entries = cache + ((page * PARTS * HEADS + head) * _PAGE + first % _PAGE) * (SIZE + SHARED)
+                entries += tl.arange(0, KEYS)[:, None] * (SIZE + SHARED)
+                keys = tl.load(entries + channel, written & (channel < SIZE), 0.0)
+                scores = tl.dot(query, keys.trans()) * query_scale[:, None]
+                if shared is not None:
+                    key_tails = tl.load(entries + SIZE + extra, written & (extra < SHARED), 0.0)
+                    scores += tl.dot(tail, key_tails.trans()) * tail_scale[:, None]
+            else:
+                words, slot = cache + (page * HEADS + head) * coding.head.value.page_words, position[:, None] % _PAGE
+                keys, key_scales = read_codes(words, coding.keys if shared is None else coding.values, slot, written)
+                scores = tl.dot(query, keys.trans()) * query_scale[:, None] * key_scales[None, :]
+                if shared is not None:
+                    key_tails, tail_scales = read_codes(words, coding.keys, slot, written)
+                    scores += tl.dot(tail, key_tails.trans()) * tail_scale[:, None] * tail_scales[None, :]
+                if coding.head.value.centred:  # a quarter of any share of a turned centre is within float16
+                    centres = (read_centres(words, coding, slot, written) / 4).to(tl.float16)
+                    scores += tl.dot(unmixed, centres.trans()) * (4 * unmixed_scale[:, None])
             back = (start + token)[:, None] - position[None, :]
             seen = back >= 0 if WINDOW is None else (back >= 0) & (back < WINDOW)
             scores = tl.where(seen, scores, -float("inf"))
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
-            if shared is None:
-                values = tl.load(entries + HEADS * _PAGE * SIZE + channel, written & (channel < SIZE), 0.0)
+            if coding is None:
+                if shared is None:
+                    values = tl.load(entries + HEADS * _PAGE * SIZE + channel, written & (channel < SIZE), 0.0)
+                else:
+                    values = keys
+                mixed = tl.dot(weights.to(tl.float16), values, mixed * fade[:, None])
             else:
-                values = keys
-            mixed = tl.dot(weights.to(tl.float16), values, mixed * fade[:, None])
+                if shared is None:
+                    values, value_scales = read_codes(words, coding.values, slot, written)
+                else:
+                    values, value_scales = keys, key_scales
+                scaled, size = fit_halves(weights * value_scales[None, :])
+                mixed = mixed * fade[:, None] + tl.dot(scaled, values) * size[:, None]
             total, largest = total * fade + tl.sum(weights, 1), new_largest
 
+        if coding is not None:
+            mixed = unmix(mixed, coding.values)
         total = tl.maximum(total, 1e-30)
         at, real = at * splits + split, row < count * GROUP
         tl.store(out + at[:, None] * SIZE + channel, mixed / total[:, None], real[:, None] & (channel < SIZE))
@@ -96,6 +126,7 @@ def attend(
     queries: torch.Tensor,
     shared: torch.Tensor | None,
     cache: torch.Tensor,
+    coding: Coding | None,
     sinks: torch.Tensor | None,
     step: Step,
     heads: Heads,
@@ -113,10 +144,10 @@ def attend(
     log_sums = queries.new_empty(len(queries) * heads.queries, splits)
     grid = triton.cdiv(step.shape.longest * group, rows) * splits, heads.cache.heads, step.shape.chunks
     _attend[grid](
-        queries, shared, cache, sinks, step.chunks, step.pages, parts, log_sums, heads.score_scale * _LOG2_E.value,
-        splits, group, heads.cache.heads, size, extra, heads.window or None,
+        queries, shared, cache, coding, sinks, step.chunks, step.pages, parts, log_sums,
+        heads.score_scale * _LOG2_E.value, splits, group, heads.cache.heads, size, extra, heads.window or None,
         rows, 512 // rows if wide else PAGE_TOKENS, channels, shared_channels,
-        num_warps=8 if wide else 4, num_stages=3 if channels <= 128 else 1,
+        num_warps=8 if wide else 4, num_stages=3 if channels <= 128 and not coding else 1,
     )  # fmt: skip
     if splits == 1:
         return parts

@@ -14,7 +14,7 @@ _TINY = tl.constexpr(2.0**-126)
 
 
 @triton.jit
-def _nearest(x):
+def nearest(x):
     """Ties go to the even integer."""
     return tl.clamp(x, -1e6, 1e6) + _NO_FRACTION - _NO_FRACTION
 
@@ -34,8 +34,8 @@ def _prepare(packed, x, choices, out, SLOTS_PER_TOKEN: tl.constexpr, BLOCK: tl.c
         else:
             low = tl.minimum(tl.min(row), 0.0)
             scale = tl.maximum(tl.div_rn(tl.maximum(tl.max(row), 0.0) - low, 255.0), _TINY)
-            zero = _nearest(-128 - tl.div_rn(low, scale))
-        row = (tl.clamp(_nearest(tl.div_rn(row, scale) + zero), -128.0, 127.0) - zero) * scale
+            zero = nearest(-128 - tl.div_rn(low, scale))
+        row = (tl.clamp(nearest(tl.div_rn(row, scale) + zero), -128.0, 127.0) - zero) * scale
     tl.store(out + slot * L.columns + column, row, inside)
 
 

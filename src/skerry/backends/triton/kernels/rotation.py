@@ -74,6 +74,7 @@ def _rotate_and_cache(
 def rotate_and_cache(
     projected: tuple[torch.Tensor, ...],
     cache: torch.Tensor,
+    places: torch.Tensor,
     step: Step,
     heads: Heads,
     gains: tuple[Gain | None, ...],
@@ -83,7 +84,7 @@ def rotate_and_cache(
     out, size = torch.empty_like(projected[0]), heads.cache.head_size
     grid = len(out), triton.cdiv(heads.queries, _HEADS_AT_ONCE) + triton.cdiv(heads.cache.heads, _HEADS_AT_ONCE)
     _rotate_and_cache[grid](
-        *projected, out, cache, step.positions, step.places, *gains, turn,
+        *projected, out, cache, step.positions, places, *gains, turn,
         heads.queries, heads.cache.heads, size, _HEADS_AT_ONCE, triton.next_power_of_2(size),
     )  # fmt: skip
     return out
@@ -120,6 +121,7 @@ def cache_latent(
     queries: torch.Tensor,
     compressed: torch.Tensor,
     cache: torch.Tensor,
+    places: torch.Tensor,
     step: Step,
     heads: Heads,
     gain: Gain | None,
@@ -134,7 +136,7 @@ def cache_latent(
         queries.new_empty(len(queries), heads.queries * shared),
     )
     _cache_latent[len(queries), triton.cdiv(heads.queries, _HEADS_AT_ONCE) + 1](
-        queries, compressed, *parts, cache, step.positions, step.places, gain, turn, heads.queries, own, rank, shared,
+        queries, compressed, *parts, cache, step.positions, places, gain, turn, heads.queries, own, rank, shared,
         _HEADS_AT_ONCE, triton.next_power_of_2(max(own, shared)), triton.next_power_of_2(rank),
     )  # fmt: skip
     return parts

@@ -93,10 +93,13 @@ def _group(choices, members, counts, slots, BLOCK: tl.constexpr):
     tl.store(counts + expert, count)
 
 
-def assign(choices: torch.Tensor, experts: int) -> Assignment:
-    """Slots are grouped by expert once there are enough of them to share the reading of its weights."""
+def assign(choices: torch.Tensor, experts: int, among: int = 0) -> Assignment:
+    """Slots are grouped by expert once there are enough of them to share the reading of its weights.
+
+    `among` is how many experts the choices were made from, if only some of them are here.
+    """
     slots = choices.numel()
-    if slots <= 1.5 * experts:
+    if slots <= 1.5 * (among or experts):
         return Assignment(experts, choices)
     members, counts = choices.new_empty(experts, slots), choices.new_empty(experts)
     _group[(experts,)](choices, members, counts, slots, 2048, num_warps=8)

@@ -1,0 +1,121 @@
+"""Devices as `skerry.load` and the command line take them, and what `auto` does with a card."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import skerry
+from skerry import SkerryError
+from skerry.api import devices
+from skerry.api.inspection import inspect
+from skerry.backends.hybrid.exchange import Exchange
+from skerry.backends.hybrid.streaming import Conveyor
+from tests.models.running import TOKENS, assert_same_logits
+
+GREEDY = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def rules(tmp_path):
+    (tmp_path / "rules.yaml").write_text("- match: {role: expert}\n  generate_device: cpu\n")
+    return tmp_path / "rules.yaml"
+
+
+@pytest.fixture
+def card(monkeypatch, tiny, tmp_path):
+    """A fresh path to a model, on a machine where `auto` finds a device."""
+    monkeypatch.setattr(devices, "_cards", lambda: ["cpu:1"])
+    model = tmp_path / "model"
+    model.mkdir()
+    for file in tiny("granite").folder.iterdir():
+        (model / file.name).symlink_to(file)
+    return model
+
+
+def test_a_capped_device_holds_the_experts_that_an_earlier_run_used_most(card, rules):
+    options = {"device": "cpu:1", "threads": 1, "context": 128}
+    with skerry.load(card, **options) as whole:
+        expected, share = whole.generate(TOKENS[:9], **GREEDY), whole.placement.shares[0]
+    with skerry.load(card, threads=1, device="cpu") as native:
+        native.logits(TOKENS[:40])
+        used = native.fired_experts()
+    with skerry.load(card, rules=rules, **options) as first:
+        first.logits(TOKENS[:40])
+    with skerry.load(card, gpu_memory=share.bytes_for(128) - share.expert_bytes // 3, **options) as second:
+        assert second.device == "cpu:1 + cpu"
+        assert any("earlier runs" in choice.reason for choice in second.placement.choices)
+        for counts, split in zip(used, second.placement.splits.values(), strict=True):
+            assert counts[list(split.kept)].min() >= np.delete(counts, split.kept).max()
+        assert second.generate(TOKENS[:9], **GREEDY) == expected
+
+
+def test_the_prefix_cache_of_a_hybrid_plan_outlives_it(tiny, tmp_path):
+    (tmp_path / "rules.yaml").write_text(
+        "- match: {layers: 1}\n  device: cpu\n- match: {role: expert}\n  device: cpu\n"
+    )
+    options = {"rules": tmp_path / "rules.yaml", "device": "npu", "map_device": {"npu": "cpu:1"}, "threads": 1}
+    answers = []
+    for _ in range(2):
+        with skerry.load(tiny("qwen3-next").folder, persist_cache="64MiB", **options) as model:
+            answers.append(model.generate(TOKENS[:70], **GREEDY))
+    assert [answer.cached_tokens for answer in answers] == [0, 64]
+    assert answers[0].tokens == answers[1].tokens
+
+
+def test_auto_checks_a_plan_once_and_then_relies_on_it(card, rules, tiny, monkeypatch, capsys):
+    brought, bring = [], Conveyor.bring
+    monkeypatch.setattr(Conveyor, "bring", lambda self, index: brought.append(index) or bring(self, index))
+    for _ in range(2):
+        with skerry.load(card, rules=rules, threads=1) as model:
+            assert model.device == "cpu:1 + cpu"
+            assert_same_logits(model.logits(TOKENS[:5]), tiny("granite").logits[:5])
+    assert brought == [0, 1, 2]
+    assert not capsys.readouterr().err
+
+
+def never_copied(conveyor, index):
+    conveyor._buffers.fill_(0x3D)
+    return conveyor._layers[index]
+
+
+def broken(*_):
+    raise RuntimeError("an illegal memory access")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "message"),
+    [
+        (Exchange, "result", lambda self, shape, own: self._incoming[: shape[0]] * 0, "logits for decoding differ"),
+        (Conveyor, "bring", never_copied, "logits for a prompt differ"),
+        (Conveyor, "__init__", broken, "RuntimeError: an illegal memory access"),
+    ],
+)
+def test_auto_falls_back_with_a_message(card, rules, tiny, monkeypatch, capsys, owner, method, fault, message):
+    monkeypatch.setattr(owner, method, fault)
+    with skerry.load(card, rules=rules, threads=1) as model:
+        assert model.device == "cpu"
+        assert_same_logits(model.logits(TOKENS[:5]), tiny("granite").logits[:5])
+    assert message in capsys.readouterr().err
+
+
+def test_auto_leaves_a_card_alone_under_a_small_memory_limit(card):
+    assert [inspect(card, memory=memory).device for memory in ("1GiB", "4GiB")] == ["cpu", "cpu:1"]
+
+
+@pytest.mark.parametrize("name", ["npu", "xpu:1", "mps:7", "cuda:99", "cpu:1,cuda:99"])
+def test_an_absent_device_is_named_with_a_remedy(name):
+    with pytest.raises(SkerryError, match=rf"Device {name.split(',')[-1]}.* is absent.*--map-device"):
+        skerry.load("./absent.gguf", device=name)
+
+
+def test_a_device_that_only_a_rule_names_must_be_there_too(tiny, tmp_path):
+    (tmp_path / "rules.yaml").write_text("- match: {role: expert}\n  prefill_device: npu\n")
+    with pytest.raises(SkerryError, match="npu:0 is absent"):
+        skerry.load(tiny("granite").folder, rules=tmp_path / "rules.yaml")
+
+
+def test_without_a_card_auto_imports_no_torch(tiny):
+    code = "import skerry, sys; skerry.load(sys.argv[1], threads=1).logits([1]); sys.exit('torch' in sys.modules)"
+    subprocess.run(["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", code, tiny("granite").folder], check=True)
