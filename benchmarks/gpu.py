@@ -15,6 +15,7 @@ import transformers
 import triton
 from triton.testing import do_bench, do_bench_cudagraph
 
+from benchmarks.gpu_hybrid import random_model, time_hybrid
 from skerry.backends.torch.devices import free_bytes
 from skerry.backends.triton.device import open_device, processors
 from skerry.backends.triton.executor import TritonExecutor
@@ -22,9 +23,11 @@ from skerry.backends.triton.kernels.products import Projection, multiply
 from skerry.backends.triton.packing import pack
 from skerry.cache.layout import pages_for
 from skerry.checkpoints import open_checkpoint
+from skerry.engine.arguments import byte_size
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits
 from skerry.formats import FORMATS, GridFormat
+from skerry.layers.cache_format import with_cache_format
 from skerry.models import build_model
 from tests.gpu.random_models import GRANITE_1B_A400M, QWEN3_30B_A3B, RandomWeights, random_decoder
 
@@ -114,7 +117,10 @@ def time_transformers(sizes, model_type, device):
 
 def time_models(weights, device):
     for name, (sizes, model_type) in MODELS.items():
-        ours, theirs = time_skerry(random_decoder(weights, sizes)), time_transformers(sizes, model_type, device)
+        decoder = random_decoder(weights, sizes)
+        ours, theirs = time_skerry(decoder), time_transformers(sizes, model_type, device)
+        for kv in ("q8", "q4"):
+            ours |= {f"{case}, {kv} cache": rate for case, rate in time_skerry(with_cache_format(decoder, kv)).items()}
         print(f"\n| {name}, tokens/s | Skerry, Q4_K and Q6_K | transformers, BF16 |\n|---|---|---|")
         for case, rate in ours.items():
             print(f"| {case} | {rate:.0f} | {f'{theirs[case]:.0f}' if case in theirs else ''} |")
@@ -144,14 +150,16 @@ def time_file(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["tests", "products", "models"])
+    parser.add_argument("--only", choices=["tests", "products", "models", "hybrid"])
     parser.add_argument("--file", type=Path, help="only time this model, such as one that random_model.py wrote")
+    parser.add_argument("--gpu-memory", default="12GiB", help="the cap for the hybrid part")
+    parser.add_argument("--llama-bench", type=Path, help="a CUDA build, to compare the hybrid part with")
     arguments = parser.parse_args()
-    only = arguments.only
+    only, cap = arguments.only, byte_size("gpu_memory", arguments.gpu_memory)
     device = open_device("cuda")
     versions = ", ".join(f"{module.__name__} {module.__version__}" for module in (torch, triton, transformers))
     print(f"{torch.cuda.get_device_name(device)}, {versions}", flush=True)
-    if arguments.file:
+    if arguments.file and only != "hybrid":
         return time_file(arguments.file)
     if only in (None, "tests") and subprocess.call([sys.executable, "-m", "pytest", "-qn8", *TESTS]):
         sys.exit("The GPU tests failed, so nothing was timed.")
@@ -161,6 +169,9 @@ def main():
             time_products(weights, device)
         if only in (None, "models"):
             time_models(weights, device)
+        if only in (None, "hybrid"):
+            torch.cuda.empty_cache()
+            time_hybrid(arguments.file or random_model(Path(folder)), str(device), cap, arguments.llama_bench)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ class Peer:
     threads: int
     is_ik: bool  # ik_llama.cpp spells several flags differently
     usage: str
+    gpu_layers: int = 0
 
     @classmethod
     def at(cls, bench: Path, model: Path, threads: int) -> "Peer":
@@ -97,7 +98,9 @@ class Peer:
     def _run(self, tool: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
         if not tool.exists():
             raise PeerError(f"there is no {tool}")
-        command = [str(word) for word in (tool, "-m", self.model, "-t", self.threads, "-ngl", 0, *arguments)]
+        command = [
+            str(word) for word in (tool, "-m", self.model, "-t", self.threads, "-ngl", self.gpu_layers, *arguments)
+        ]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode:
             raise PeerError(f"{' '.join(command)} failed: {done.stderr.strip()[-300:]}")

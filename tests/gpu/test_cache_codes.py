@@ -39,10 +39,14 @@ def compare(backends, heads, forward):
 @pytest.mark.parametrize(
     ("name", "biased", "queries", "cached", "size", "options"),
     cases(
-        [("q8", False, 2, 2, 16, {}), ("q8", True, 2, 1, 20, {"interleaved": True}), ("q4", False, 1, 1, 128, {"turned": 32})],
+        [
+            ("q8", False, 2, 2, 16, {}),
+            ("q8", True, 2, 1, 20, {"interleaved": True}),
+            ("q4", False, 1, 1, 128, {"turned": 32}),
+        ],
         [("q4", True, 28, 4, 128, {}), ("q4", False, 9, 3, 64, {"norms": True}), ("q4", False, 8, 1, 256, {})],
     ),
-)  # fmt: skip
+)
 def test_keys_and_values(weights, name, biased, queries, cached, size, options):
     heads = weights.heads(0, queries, cached, size, **options)
     heads = replace(heads, cache=replace(heads.cache, format=name, biased_keys=biased))
@@ -58,8 +62,9 @@ def test_keys_and_values(weights, name, biased, queries, cached, size, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "count", "rank", "own", "shared"), cases([("q4", 2, 40, 24, 8)], [("q8", 16, 512, 128, 64), ("q4", 16, 512, 128, 64)])
-)  # fmt: skip
+    ("name", "count", "rank", "own", "shared"),
+    cases([("q4", 2, 40, 24, 8)], [("q8", 16, 512, 128, 64), ("q4", 16, 512, 128, 64)]),
+)
 def test_latents(weights, name, count, rank, own, shared):
     rotation = Rotation(tuple(0.5**pair for pair in range(shared // 2)), True)
     heads = Heads(count, KeysAndValues(0, 1, rank + shared, rank, format=name), rotation, (own + shared) ** -0.5)

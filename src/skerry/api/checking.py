@@ -20,7 +20,7 @@ _COMPARED = 6  # tokens; the CPU reads each one's experts from the file
 _PROMPT = 20  # tokens at least, which is enough for the kernels that prompts use
 _LONGEST_PROMPT = 1024
 _POOL_BYTES = 256 << 20
-# Of the median token's logits, about their mean. The CPU rounds activations to int8, which moves real models' by about 0.1.
+# Of the median token's logits, about their mean. The CPU's int8 activations move a real model's by about 0.1.
 _TOLERANCE = 0.3
 
 Started = tuple[Executor, CacheMemory]

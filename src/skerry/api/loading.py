@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from skerry.api.capacity import place
 from skerry.api.dumps import Dumps
 from skerry.api.footprint import finish_compiling
 from skerry.api.launching import launch
@@ -11,6 +12,7 @@ from skerry.api.reformatting import changed_sizes, format_changes, reformatted
 from skerry.api.sources import Opened, open_with_options, warn_of
 from skerry.engine import Engine
 from skerry.layers.cache_format import with_cache_format
+from skerry.planning.placement import plan_limits
 from skerry.text import Text, Tokenizer, load_text
 
 

@@ -32,6 +32,14 @@ class _Vector:
     scales_at: int
 
 
+@dataclass(frozen=True)
+class _Entries:
+    kinds: int  # keys and values, or only a latent and the rest of its key
+    heads: int
+    size: int
+    latent: int
+
+
 class Part(NamedTuple):
     vector: tl.constexpr
     factors: torch.Tensor  # [runs, channels], and 1 outside a run
@@ -39,8 +47,8 @@ class Part(NamedTuple):
 
 class Coding(NamedTuple):
     head: tl.constexpr  # of a CodedHead
-    keys: Part
-    values: Part
+    key_part: Part
+    value_part: Part  # Triton's tuples have `values` of their own
     turns: torch.Tensor  # the rotation's `page_table`
     pairs: tl.constexpr
     interleaved: tl.constexpr
@@ -79,7 +87,7 @@ def _hadamard(x, FIRST: tl.constexpr, STAGES: tl.constexpr):
 
 
 @triton.jit
-def mix(x, part):
+def _mix(x, part):
     V: tl.constexpr = part.vector.value
     for run in tl.static_range(len(V.runs)):
         x *= tl.load(part.factors + run * V.channels + tl.arange(0, V.channels))[None, :]
@@ -88,7 +96,7 @@ def mix(x, part):
 
 
 @triton.jit
-def unmix(x, part):
+def _unmix(x, part):
     V: tl.constexpr = part.vector.value
     for run in tl.static_range(len(V.runs) - 1, -1, -1):
         x = _hadamard(x, V.runs[run], V.stages)
@@ -97,9 +105,41 @@ def unmix(x, part):
 
 
 @triton.jit
+def load_rows(x, row, part):
+    V: tl.constexpr = part.vector.value
+    channel = tl.arange(0, V.channels)[None, :]
+    return tl.load(x + row * V.codes.size + channel, channel < V.codes.size, 0.0)
+
+
+@triton.jit
+def _mix_rows(x, out, part, BACK: tl.constexpr):
+    V: tl.constexpr = part.vector.value
+    row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, V.channels)[None, :]
+    if BACK:
+        mixed = tl.load(x + row * V.codes.padded + channel, channel < V.codes.padded, 0.0)
+        tl.store(out + row * V.codes.size + channel, _unmix(mixed, part), channel < V.codes.size)
+    else:
+        tl.store(out + row * V.codes.padded + channel, _mix(load_rows(x, row, part), part), channel < V.codes.padded)
+
+
+def mixed_rows(x: torch.Tensor, part: Part, back: bool = False) -> torch.Tensor:
+    """Each head of each token mixed, which pads it, or brought back from that."""
+    codes = part.vector.value.codes
+    before, after = (codes.padded, codes.size) if back else (codes.size, codes.padded)
+    out = x.new_empty(len(x), x.shape[1] // before * after)
+    _mix_rows[(x.numel() // before,)](x, out, part, back, num_warps=_warps(part))
+    return out
+
+
+def _warps(part: Part) -> int:
+    warps: int = max(1, part.vector.value.channels // 128)
+    return warps
+
+
+@triton.jit
 def _pairing(coding):
     """For each channel of a key: its pair, its partner, and the sign of the partner's term, or 0 if it never turns."""
-    channel = tl.arange(0, coding.keys.vector.value.channels)[None, :]
+    channel = tl.arange(0, coding.key_part.vector.value.channels)[None, :]
     if coding.interleaved or coding.pairs == 0:
         pair, leads, other = channel // 2, channel % 2 == 0, channel ^ 1
     else:
@@ -120,7 +160,7 @@ def _turned(x, coding, turn):
 @triton.jit
 def _centre(page, coding):
     H: tl.constexpr = coding.head.value
-    channel = tl.arange(0, coding.keys.vector.value.channels)[None, :]
+    channel = tl.arange(0, coding.key_part.vector.value.channels)[None, :]
     return tl.load(page + H.centre_at + channel, channel < H.keys.size, 0).to(tl.float16, bitcast=True).to(tl.float32)
 
 
@@ -167,7 +207,7 @@ def _joined(fields, COUNT: tl.constexpr, WORDS: tl.constexpr, WIDTH: tl.constexp
 def _write_codes(x, page, part, slot):
     V: tl.constexpr = part.vector.value
     C: tl.constexpr = V.codes
-    x, channel = mix(x, part), tl.arange(0, V.channels)[None, :]
+    x, channel = _mix(x, part), tl.arange(0, V.channels)[None, :]
     extreme = tl.where(-tl.min(x) >= tl.max(x), tl.min(x), tl.max(x))
     for index in tl.static_range(len(C.reaches)):
         bits = (extreme * (1 / C.reaches[index])).to(tl.int32, bitcast=True) & -0x10000
@@ -190,45 +230,45 @@ def _write_codes(x, page, part, slot):
 
 
 @triton.jit
-def _entry(entries, token, head, part, FIRST: tl.constexpr, KIND: tl.constexpr, SHAPE: tl.constexpr):
-    """A key or value as `rotation` left it, in pages of float32. SHAPE is the cache's `entry_shape`."""
+def _entry(entries, token, head, part, FIRST: tl.constexpr, KIND: tl.constexpr, E: tl.constexpr):
+    """A key or value as `rotation` left it, in pages of float32."""
     V: tl.constexpr = part.vector.value
-    row = ((token // _PAGE * SHAPE[0] + KIND) * SHAPE[1] + head) * _PAGE + token % _PAGE
+    row = ((token // _PAGE * E.kinds + KIND) * E.heads + head) * _PAGE + token % _PAGE
     channel = tl.arange(0, V.channels)[None, :]
-    return tl.load(entries + row.to(tl.int64) * SHAPE[2] + FIRST + channel, channel < V.codes.size, 0.0)
+    return tl.load(entries + row.to(tl.int64) * E.size + FIRST + channel, channel < V.codes.size, 0.0)
 
 
 @triton.jit
-def _place_centres(entries, cache, coding, chunks, pages, LATENT: tl.constexpr, SHAPE: tl.constexpr):
+def _place_centres(entries, cache, coding, chunks, pages, E: tl.constexpr):
     """Programs are [chunks, heads]. Each goes through the pages that its chunk begins, as a centre follows the last."""
     H: tl.constexpr = coding.head.value
     head, chunk = tl.program_id(1), chunks + _CHUNK_FIELDS * tl.program_id(0)
     first_token, count, start, first_page = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2), tl.load(chunk + 3)
     begun, turn = (start + _PAGE - 1) // _PAGE, tl.full((1, 1), _PAGE, tl.int32)
     before = tl.load(pages + first_page + tl.maximum(begun - 1, 0)).to(tl.int64)
-    previous = _centre(cache + (before * SHAPE[1] + head) * H.page_words, coding)
+    previous = _centre(cache + (before * E.heads + head) * H.page_words, coding)
     channel = tl.arange(0, previous.shape[1])[None, :]
     for number in range(begun, (start + count + _PAGE - 1) // _PAGE):
-        centre = _entry(entries, first_token + number * _PAGE - start, head, coding.keys, LATENT, 0, SHAPE)
+        centre = _entry(entries, first_token + number * _PAGE - start, head, coding.key_part, E.latent, 0, E)
         if not H.turning:
             centre = _turned(centre, coding, turn + 1)
         if number > 1:
             moved = _turned(previous, coding, turn)
             centre = moved + tl.div_rn(centre - moved, tl.minimum(number, _CENTRE_PAGES).to(tl.float32))
         half = tl.clamp(centre, -_LARGEST_HALF, _LARGEST_HALF).to(tl.float16)
-        page = cache + (tl.load(pages + first_page + number).to(tl.int64) * SHAPE[1] + head) * H.page_words
+        page = cache + (tl.load(pages + first_page + number).to(tl.int64) * E.heads + head) * H.page_words
         tl.store(page + H.centre_at + channel, half.to(tl.int16, bitcast=True), channel < H.keys.size)
         previous = half.to(tl.float32)
 
 
 @triton.jit
-def _encode(entries, cache, coding, places, LATENT: tl.constexpr, SHAPE: tl.constexpr):
+def _encode(entries, cache, coding, places, E: tl.constexpr):
     """Programs are [tokens, heads]."""
     H: tl.constexpr = coding.head.value
     token, head = tl.program_id(0), tl.program_id(1)
     place = tl.load(places + token)
-    page, slot = cache + (place.to(tl.int64) // _PAGE * SHAPE[1] + head) * H.page_words, place % _PAGE
-    key = _entry(entries, token, head, coding.keys, LATENT, 0, SHAPE)
+    page, slot = cache + (place.to(tl.int64) // _PAGE * E.heads + head) * H.page_words, place % _PAGE
+    key = _entry(entries, token, head, coding.key_part, E.latent, 0, E)
     if H.centred:
         centre = _centre(page, coding)
         if H.turning:
@@ -237,16 +277,18 @@ def _encode(entries, cache, coding, places, LATENT: tl.constexpr, SHAPE: tl.cons
         share = nearest(tl.clamp(ratio * _SHARE_ONE, -127.0, 127.0))
         tl.store(_shares(page, coding, slot), share.to(tl.int8))
         key -= centre * (share / _SHARE_ONE)
-    _write_codes(key, page, coding.keys, slot)
-    _write_codes(_entry(entries, token, head, coding.values, 0, SHAPE[0] - 1, SHAPE), page, coding.values, slot)
+    _write_codes(key, page, coding.key_part, slot)
+    _write_codes(_entry(entries, token, head, coding.value_part, 0, E.kinds - 1, E), page, coding.value_part, slot)
 
 
 def write(entries: torch.Tensor, cache: torch.Tensor, coding: Coding, step: Step, heads: Heads) -> None:
     """`entries` holds the step's tokens in order, laid out as a float16 cache is."""
     layer = heads.cache
-    sizes = layer.latent or 0, layer.entry_shape
+    shape = _Entries(*layer.entry_shape, layer.latent or 0)
     if coding.head.value.centred:
         _place_centres[step.shape.chunks, layer.heads](
-            entries, cache, coding, step.chunks, step.pages, *sizes, num_warps=1
+            entries, cache, coding, step.chunks, step.pages, shape, num_warps=1
         )
-    _encode[step.shape.tokens, layer.heads](entries, cache, coding, step.places, *sizes, num_warps=1)
+    _encode[step.shape.tokens, layer.heads](
+        entries, cache, coding, step.places, shape, num_warps=_warps(coding.value_part)
+    )
