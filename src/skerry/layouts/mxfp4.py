@@ -1,5 +1,7 @@
 """MXFP4 as gpt-oss publishes it: `X_blocks` is [..., outputs, blocks, 16] and `X_scales` has a byte for each block."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from skerry.checkpoints import StoredTensor
@@ -24,11 +26,11 @@ def _convert_all(modules: Modules) -> None:
 
 def add(modules: Modules, name: str, codes: StoredTensor, scales: StoredTensor) -> None:
     """`codes` has 16 bytes for each scale, with neighbouring columns in a byte."""
-    blocks = scales.shape[-1]
+    blocks, by_block = scales.shape[-1], replace(codes, shape=(codes.nbytes // 16, 16))
 
     def read(first: int, stop: int) -> np.ndarray:
         # ggml's byte j holds columns j and j + 16.
-        low, high = codes.rows(first * blocks, stop * blocks).view("u8").T
+        low, high = by_block.rows(first * blocks, stop * blocks).view("u8").T
         nibbles = np.uint64(0x0F0F0F0F0F0F0F0F)
         even, odd = low & nibbles | (high & nibbles) << 4, low >> 4 & nibbles | high & ~nibbles
         stored = np.empty((len(low), MXFP4.block_bytes), np.uint8)
