@@ -8,13 +8,27 @@ are done, not when every thread has arrived, so a thread that is asleep or desch
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from skerry.backends.cpu.vector import Kernel, Pointer, Record, Type, Value, address, i32, i64, integer, maximum, where
+from skerry.backends.cpu.vector import (
+    Kernel,
+    Pointer,
+    Record,
+    Type,
+    Value,
+    address,
+    clip,
+    i32,
+    i64,
+    integer,
+    maximum,
+    where,
+)
 
 ITEM_BITS = 24  # a ticket is a stage's serial number above a count of items
 _ITEM_MASK = (1 << ITEM_BITS) - 1
 WORKSPACE_BYTES = 16 << 20  # for what is too large for a stack; only what is touched costs memory
 LINE_WORDS = 16  # two cache lines, since neighbours are fetched in pairs
 _TIME_UTC = 1
+_MOST_TAKEN = 32  # items at once. Taking waits for every earlier store, and meanwhile no reads are started.
 _SPINS_BEFORE_YIELD = 128
 _YIELDS_BEFORE_SLEEP = 2000  # a few milliseconds: long enough to bridge two steps
 
@@ -156,8 +170,11 @@ def _take_share(
         current = maximum(found, fresh)
         item = first + (current - fresh)
         k.leave_if(item >= stop)
-        with k.when(cursor.compare_and_swap(found, current + 1).equals(found)):
-            # The stage cannot end, nor the board change, until this item is done.
-            k.call(board.kernel, board.arguments, item, board.workspaces + thread * WORKSPACE_BYTES)
-            finished.value += 1
+        taken = clip((stop - item) >> 2, 1, _MOST_TAKEN)
+        with k.when(cursor.compare_and_swap(found, current + taken).equals(found)):
+            # The stage cannot end, nor the board change, until these items are done.
+            kernel, arguments, workspace = board.kernel, board.arguments, board.workspaces + thread * WORKSPACE_BYTES
+            with k.loop(item, item + taken) as each:
+                k.call(kernel, arguments, each, workspace)
+            finished.value += taken
     return finished.value
