@@ -87,10 +87,12 @@ def matmul(k: Kernel, gated: Activation | None) -> None:
     item, following = _Item(k, stage, index), _Item(k, stage, index + 1)
     parts = [item.part[offset] for offset in range(2 if gated else 1)]
     upcoming = [*(item.weights(part) for part in parts[1:]), following.weights(following.part)]
-    totals = [_multiply(k, item, *pair) for pair in zip(parts, upcoming, strict=True)]
     rows, lanes = panel_rows(k.isa), k.isa.lanes
     scales, stride = [part.scale for part in parts], item.part.output_stride
     output = item.part.output + item.group.first * stride + item.panel * (4 * rows)
+    for line in range(0, 4 * rows, 64):  # a store that waits for another core's copy stalls the reads behind it
+        (output + line).prefetch(write=True)
+    totals = [_multiply(k, item, *pair) for pair in zip(parts, upcoming, strict=True)]
     with k.loop(item.group.count) as token:
         for row in range(0, rows, lanes):
             values = [

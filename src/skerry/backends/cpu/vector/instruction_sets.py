@@ -149,7 +149,7 @@ _TABLE = (
     InstructionSet(
         "avxvnni",
         "x86_64",
-        _AVX2 | {"avxvnni"},
+        _AVX2 | {"avxvnni", "prfchw"},
         lanes=8,
         registers=16,
         byte_products="unsigned",
@@ -161,7 +161,7 @@ _TABLE = (
     InstructionSet(
         "avx512",
         "x86_64",
-        _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"},
+        _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "prfchw"},
         lanes=16,
         registers=32,
         byte_products="unsigned",

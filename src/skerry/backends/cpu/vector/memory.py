@@ -60,9 +60,10 @@ class Pointer:
     def __setitem__(self, index: Value | int, value: Operand) -> None:
         (self + index).store(value)
 
-    def prefetch(self, locality: int = 3) -> None:
+    def prefetch(self, locality: int = 3, write: bool = False) -> None:
         """Never faults. Locality runs from 0 (used once) to 3 (into the nearest cache)."""
-        self.k.intrinsic("llvm.prefetch.p0", i32, self, *(self.k.constant(i32, n) for n in (0, locality, 1)), void=True)
+        hints = (self.k.constant(i32, number) for number in (write, locality, 1))
+        self.k.intrinsic("llvm.prefetch.p0", i32, self, *hints, void=True)
 
     def acquire(self) -> Value:
         """An atomic load that sees all that came before the matching `release`."""

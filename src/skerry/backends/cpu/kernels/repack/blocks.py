@@ -43,10 +43,7 @@ def repack_block(
             (transposed + row)[index * tile.rows] = (stored + offset).cast(u32).load()
     with k.loop(0, tile.rows, k.isa.lanes) as row:
         source = {offset: (transposed + row + i * tile.rows).load(k.isa.lanes) for i, offset in enumerate(offsets)}
-        for start, recipes in (
-            (packed.cast(u32), words),
-            ((packed + 4 * tile.words * tile.rows).cast(half_type), halves),
-        ):
+        for start, recipes in (((packed + tile.words_offset).cast(u32), words), (packed.cast(half_type), halves)):
             for index, (moves, flip) in enumerate(recipes):
                 pieces = [moved(source[offset], left) & mask for (offset, left), mask in moves.items()]
                 word = functools.reduce(Value.__xor__, pieces) ^ flip
@@ -115,7 +112,7 @@ def _block_recipes(tile: IntegerTile) -> tuple[list[Recipe], list[Recipe]]:
         for index, offset in enumerate(tile.half_offsets)
         for bit in range(tile.half_type.bits)
     ]
-    return words + _recipes(tile.factors, quads, format.block_bytes), _gathered(format.block_bytes, halves)
+    return _recipes(tile.factors, quads, format.block_bytes) + words, _gathered(format.block_bytes, halves)
 
 
 def _recipes(planes: BitPlanes, quads: list[Quad], block_bytes: int) -> list[Recipe]:

@@ -9,7 +9,10 @@ from skerry.formats import BlockFormat, FloatFormat
 
 @dataclass(frozen=True)
 class IntegerTile:
-    """Words of codes group by group, words of scales then minima, and halves of d then dmin; each for every row."""
+    """Halves of d then dmin, words of scales then minima, and words of codes group by group; each for every row.
+
+    That is the order in which a product reads them.
+    """
 
     format: BlockFormat
     rows: int
@@ -64,16 +67,16 @@ class IntegerTile:
         return [offset for offset in (self.format.d_offset, self.format.dmin_offset) if offset is not None]
 
     @property
-    def first_factor_word(self) -> int:
-        return self.columns // GROUP * self.codes.words
+    def words_offset(self) -> int:
+        return self.rows * self.half_type.size * self.halves
 
     @property
     def words(self) -> int:
-        return self.first_factor_word + self.factors.words
+        return self.factors.words + self.steps * self.codes.words
 
     @property
     def size(self) -> int:
-        return self.rows * (4 * self.words + self.half_type.size * self.halves)
+        return self.words_offset + self.rows * 4 * self.words
 
 
 @dataclass(frozen=True)
@@ -104,20 +107,19 @@ class TileRows:
 
     def __init__(self, tile: IntegerTile, pointer: Pointer, row: Value | int, lanes: int) -> None:
         self._tile, self._lanes = tile, lanes
-        self._words = pointer.cast(u32) + row
-        self._halves = (pointer + 4 * tile.words * tile.rows).cast(tile.half_type) + row
+        self._words = (pointer + tile.words_offset).cast(u32) + row
+        self._halves = pointer.cast(tile.half_type) + row
 
     def _word(self, first: Pointer, index: int) -> Value:
         return (first + index * self._tile.rows).load(self._lanes)
 
     def codes(self, group: Value | int, quad: int) -> Value:
         """A byte for each of four columns."""
-        first = self._words + group * (self._tile.codes.words * self._tile.rows)
+        first = self._words + (group * self._tile.codes.words + self._tile.factors.words) * self._tile.rows
         return self._tile.codes.extract(lambda index: self._word(first, index), quad)
 
     def _factors(self, quad: int) -> Value:
-        first = self._words + self._tile.first_factor_word * self._tile.rows
-        return self._tile.factors.extract(lambda index: self._word(first, index), quad)
+        return self._tile.factors.extract(lambda index: self._word(self._words, index), quad)
 
     def scale(self, sub_block: int) -> Value:
         assert self._tile.format.scales

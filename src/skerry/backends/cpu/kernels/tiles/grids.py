@@ -29,7 +29,7 @@ def paired_column(entry_columns: int, place: int) -> int:
 
 @dataclass(frozen=True)
 class GridTile:
-    """Words of indices plane by plane, of signs and of 4-bit scales, then d; each for every row.
+    """d, then words of indices plane by plane, of signs and of 4-bit scales; each for every row.
 
     A sign for each column lies in its group's word as `quad_place` says. Those that the file leaves to parity are
     written out. A sign for each entry is one more plane of the pairs, and one for a sub-block is its scale's top bit.
@@ -106,8 +106,12 @@ class GridTile:
         return self.first_scale_word + self.sub_blocks // 8
 
     @property
+    def words_offset(self) -> int:
+        return 2 * self.rows
+
+    @property
     def size(self) -> int:
-        return self.rows * (4 * self.words + 2)
+        return self.words_offset + self.rows * 4 * self.words
 
 
 class Patterns:
@@ -159,8 +163,8 @@ class GridRows:
     def __init__(self, tile: GridTile, pointer: Pointer, row: Value | int, lanes: int, patterns: Patterns) -> None:
         self._tile, self._lanes, self._patterns = tile, lanes, patterns
         self._pair: Value  # the patterns that the latest quad came from
-        self._words = pointer.cast(u32) + row
-        self._d = (pointer + 4 * tile.words * tile.rows).cast(u16) + row
+        self._words = (pointer + tile.words_offset).cast(u32) + row
+        self._d = pointer.cast(u16) + row
 
     def _word(self, index: Value | int) -> Value:
         return (self._words + index * self._tile.rows).load(self._lanes)
