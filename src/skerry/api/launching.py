@@ -25,12 +25,14 @@ def launch(decoder: Decoder, checkpoint: Checkpoint, opened: Opened) -> tuple[Pl
     if devices.automatic and devices.accelerators:
         if not placement.devices[0].is_host:
             from skerry.api.checking import checked
+            from skerry.backends.torch.devices import release_memory
 
             try:
                 return placement, *checked(partial(started, placement), decoder, checkpoint, placement, devices.threads)
             except Exception as error:  # a driver or a compiler may raise anything
                 _note(f"Using the CPU, because {placement.name} failed its check: {type(error).__name__}: {error}")
             gc.collect()  # frees what the failed executor had loaded
+            release_memory()
             placement = place(decoder, checkpoint, devices.on_cpu(), (), context)
         elif not devices.suiting(decoder).accelerators:
             _note("Using the CPU, because some of this model's formats have no GPU kernels. --device cuda overrides.")

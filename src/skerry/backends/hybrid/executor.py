@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from skerry.backends.hybrid.crew import Crew, pool_for
 from skerry.backends.hybrid.memory import StagedMemory
 from skerry.backends.hybrid.sharing import SharingBlock
 from skerry.backends.starting import UsageKeeper, start_on
+from skerry.backends.torch.devices import release_memory
 from skerry.cache.layout import KeysAndValues
 from skerry.cache.state import RecurrentState
 from skerry.executor import CacheMemory, Chunk, Executor, Limits
@@ -43,7 +43,7 @@ class HybridExecutor:
         paged: list[CacheMemory] = []
         recurrent: list[CacheMemory] = []
         with ExitStack() as parts:
-            parts.callback(torch.cuda.empty_cache)
+            parts.callback(release_memory)
             self._crew = Crew(decoder, placement, threads)
             parts.callback(self._crew.close)
             away = self._crew.away

@@ -54,3 +54,11 @@ def working_on(device: torch.device, task: str, remedy: str) -> Iterator[None]:
             yield
     except torch.OutOfMemoryError:
         raise SkerryError(f"The GPU {device} ran out of memory while {task}. {remedy}") from None
+
+
+def release_memory() -> None:
+    """Give back what torch keeps for later, on the cards and as pinned RAM."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        if hasattr(torch.accelerator, "empty_host_cache"):  # older versions keep it until the process ends
+            torch.accelerator.empty_host_cache()
