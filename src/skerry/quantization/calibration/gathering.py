@@ -1,11 +1,10 @@
 """The calibration run: every sample through one stage after another, with what is learnt written as it goes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -38,23 +37,24 @@ def gather(
 ) -> None:
     """Carries on from whatever stage `folder` has reached. `advance` counts stages."""
     steps, probes = steps_of([*samples.training, *samples.openings]), Probes(samples.probes)
-    states: list[Any] = [None] * len(steps)
-    done = 0
-    if (folder / _CARRIED).exists():
-        with read_archive(folder / _CARRIED) as carried:
-            done, states = int(carried["done"]), [carried[f"state/{index}"] for index in range(len(steps))]
-            probes.restore(carried)
+    carried, done = folder / _CARRIED, 0
+    if carried.exists():
+        with read_archive(carried) as arrays:
+            done = int(arrays["done"])
+            probes.restore(arrays)
     advance(done)
     matrices = set(Suitability(decoder).suited(Rule(Match(), PROBE_FORMAT)))
 
-    def learn(stage: Stage) -> None:
+    def learn(stage: Stage) -> Generator[tuple[str, np.ndarray], None, None]:
+        """Yields what the next stage starts from. The states of all the tokens are never in memory together."""
         probed = [w for w in stage.weights if w in matrices and not w.stays_in_file and w.shape[-1] % 32 == 0]
         quick = {w: _in_memory(w, _QUICK_FORMAT, pool, threads) for w in probed if isinstance(w.format, FloatFormat)}
-        sums = MomentSums(pool)
-        with _without_logits(stage).running(quick, threads, sums.watch) as run:
+        sums, states = MomentSums(pool), read_archive(carried) if stage.index else nullcontext({})
+        with states as before, _without_logits(stage).running(quick, threads, sums.watch) as run:
             for index, step in enumerate(steps):
-                states[index] = _finite(run(step, states[index]), stage)
-                sums.end_step(np.ones(len(states[index]), np.float32) if stage.is_head else _importance(states[index]))
+                state = _finite(run(step, before.get(f"state/{index}")), stage)
+                sums.end_step(np.ones(len(state), np.float32) if stage.is_head else _importance(state))
+                yield f"state/{index}", state
         write_archive(moments_path(folder, stage), sums.stored())
         del sums
 
@@ -67,20 +67,14 @@ def gather(
                 write_archive(folder / EFFECTS, [("effects", np.array(effects, str))])
             else:
                 probes.advance(stage, run, probed, coarsened)
-                write_archive(folder / _CARRIED, _carried(stage.index + 1, states, probes.stored()))
+                yield from probes.stored()
+        yield "done", np.array(stage.index + 1)
 
     for stage in stages_of(decoder)[done:]:
-        learn(stage)
+        with closing(learn(stage)) as arrays_after:
+            write_archive(carried, arrays_after)
         advance(1)
-    (folder / _CARRIED).unlink()
-
-
-def _carried(
-    done: int, states: Sequence[np.ndarray], probes: Iterable[tuple[str, np.ndarray]]
-) -> Iterator[tuple[str, np.ndarray]]:
-    yield "done", np.array(done)
-    yield from ((f"state/{index}", state) for index, state in enumerate(states))
-    yield from probes
+    carried.unlink()
 
 
 def _importance(state: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from skerry.backends.cpu.recording.watching import ProductInput
 from skerry.weights import Weight
 
 _STRIP = 128  # rows of a moment that are kept from the diagonal rightward, which is a little over half of it
-_WAITING_BYTES = 192 << 20  # of inputs; a sum is worth its pass through memory only once an expert has many rows
+_WAITING_BYTES = 160 << 20  # of inputs; a sum is worth its pass through memory only once an expert has many rows
 _UNIT = 32767  # a correlation of 1
 _NOISE_STRIDE = 16  # rows, of which one shows what rounding to int8 would do to all
 
