@@ -1,6 +1,6 @@
 """The calibration run: every sample through one stage after another, with what is learnt written as it goes."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
@@ -49,7 +49,10 @@ def gather(
         """Yields what the next stage starts from. The states of all the tokens are never in memory together."""
         probed = [w for w in stage.weights if w in matrices and not w.stays_in_file and w.shape[-1] % 32 == 0]
         quick = {w: _in_memory(w, _QUICK_FORMAT, pool, threads) for w in probed if isinstance(w.format, FloatFormat)}
-        sums, states = MomentSums(pool), read_archive(carried) if stage.index else nullcontext({})
+        sums = MomentSums(pool)
+        states: AbstractContextManager[Mapping[str, np.ndarray]] = (
+            read_archive(carried) if stage.index else nullcontext({})
+        )
         with states as before, _without_logits(stage).running(quick, threads, sums.watch) as run:
             for index, step in enumerate(steps):
                 state = _finite(run(step, before.get(f"state/{index}")), stage)
