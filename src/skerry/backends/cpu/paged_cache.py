@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from skerry.backends.cpu.descriptor import Descriptor
+from skerry.backends.cpu.kernels.scheduling import LINE_WORDS
 from skerry.backends.cpu.kernels.softmax import state_floats
 from skerry.backends.cpu.kernels.tiles import round_up
 from skerry.backends.cpu.program import Argument
@@ -33,7 +34,7 @@ class PagedCache:
         )
         self.partials = reserve(4 * floats * step.most_shared_spans * step.most_sections)
         rows = step.span_tokens * max((heads.queries for heads in layers), default=0)
-        self.arrivals = reserve(8 * rows * step.most_shared_spans)
+        self.arrivals = reserve(8 * LINE_WORDS * rows * step.most_shared_spans)
 
     def slots(self, cache: KeysAndValues) -> dict[str, Argument]:
         """The slots of a `Paged` record."""

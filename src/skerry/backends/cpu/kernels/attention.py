@@ -12,7 +12,7 @@ from skerry.backends.cpu.kernels.attention_halves import HalfReader
 from skerry.backends.cpu.kernels.attention_items import Attend, AttentionShape, Item
 from skerry.backends.cpu.kernels.attention_reader import Reader
 from skerry.backends.cpu.kernels.rows import vectors
-from skerry.backends.cpu.kernels.scheduling import Workspace
+from skerry.backends.cpu.kernels.scheduling import LINE_WORDS, Workspace
 from skerry.backends.cpu.kernels.softmax import LOWEST, Softmax, clear, merge, state_floats
 from skerry.backends.cpu.vector import (
     Kernel,
@@ -60,9 +60,9 @@ def attend(k: Kernel, shape: AttentionShape) -> None:
         with k.when(~shared):
             merge(k, merged, state, rows, size)
     with k.when(shared):
-        with k.when((stage.arrivals + index).fetch_add(k.constant(i64, 1)) < sections - 1):
+        with k.when((stage.arrivals + index * LINE_WORDS).fetch_add(k.constant(i64, 1)) < sections - 1):
             k.give()  # the last to arrive merges
-        stage.arrivals[index] = 0
+        stage.arrivals[index * LINE_WORDS] = 0
         with k.loop(sections) as section:
             merge(k, merged, stage.partials + (index * shares + section) * floats, rows, size)
 

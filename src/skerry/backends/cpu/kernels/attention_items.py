@@ -53,7 +53,7 @@ class Attend(Paged):
     sinks = address(f32)  # or null
     sections = address(i64)  # items for each head and span: 1, or one for each section of the longest context
     partials = address(f32)  # a softmax state for each item
-    arrivals = address(i64)  # zero between stages
+    arrivals = address(i64)  # zero between stages; a line for each head and span, or threads would fight over it
     tokens = address(i64)  # in the step
     chosen = address()  # for each token, the numbers of its blocks in order, the unfinished one last
     chosen_stride = integer()
