@@ -114,6 +114,7 @@ class CodeReader(Reader):
             self._meet_centre(rows, stored)
         keys = partial(self._key_steps, page.keys, head.keys, page.following)
         self._score(rows, self._queries, keys, scales(head.key_scales_at), level)
+        self._prefetch_again(page, 2)
         if self._shape.latent:
             latents = transposed(k, self._space, stored + head.values_at, filled, head.values.words, paired=True)
             steps = partial(self._key_steps, latents, head.values, None)
@@ -123,6 +124,7 @@ class CodeReader(Reader):
 
     def mix(self, rows: Rows, page: Page, filled: Value, sums: Callable[[Value], Pointer]) -> None:
         k, head, codes, lanes = self._k, self._head, self._head.values, self._k.isa.lanes
+        self._prefetch_again(page, 3)
         with k.loop(*rows) as row:
             weights = self.scores + row * PAGE_TOKENS
             for token in range(0, PAGE_TOKENS, lanes):
@@ -154,6 +156,16 @@ class CodeReader(Reader):
 
     def finish(self, sums: Pointer) -> None:
         unmix(self._k, sums, self._head.values)
+
+    def _prefetch_again(self, page: Page, quarter: int) -> None:
+        """A few rows are scored faster than memory delivers, and the core drops the prefetches that it has no room for.
+
+        So the later keys are asked for again around the softmax, which reads nothing.
+        """
+        words = self._head.values_at // 4
+        for word in range(quarter * words, (quarter + 1) * words, _LINE_WORDS) if page.following else ():
+            assert page.following
+            (page.following + word).prefetch()
 
     def _meet_centre(self, rows: Rows, stored: Pointer) -> None:
         """A query's product with a centre that turns from token to token is a sum of cosines and sines."""
