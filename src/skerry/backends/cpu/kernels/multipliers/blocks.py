@@ -60,10 +60,8 @@ class IntegerMultiplier:
             if isinstance(rows, GridRows):
                 rows.start()
             for sub_block in range(self._mins - self._scales):
-                scale = rows.scale(sub_block)
-                self._register(slot, self._scales + sub_block, r).store(
-                    scale << 16 | scale & 0xFFFF if self._pairs else scale
-                )
+                scale = rows.scale_pair(sub_block, sub_block) if self._pairs else rows.scale(sub_block)
+                self._register(slot, self._scales + sub_block, r).store(scale)
             for pair in range(self._tile.min_pairs):
                 assert isinstance(rows, TileRows)
                 self._register(slot, self._mins + pair, r).store(rows.min_pair(pair))

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 
 from skerry.backends.cpu.kernels.tiles import (
     EVERY_BYTE,
-    FACTOR_ORDER,
     GROUP,
-    BitPlanes,
     GridTile,
     IntegerTile,
+    PackedQuads,
     moved,
     paired_column,
 )
@@ -102,7 +101,7 @@ def _block_recipes(tile: IntegerTile) -> tuple[list[Recipe], list[Recipe]]:
         quads = [(format.codes, list(range(first, first + 4))) for first in range(group, group + GROUP, 4)]
         words += _recipes(tile.codes, quads, format.block_bytes)
     quads = [
-        (field, [first + byte for byte in FACTOR_ORDER])
+        (field, list(range(first, first + 4)))
         for field in (format.scales, format.mins)
         if field
         for first in range(0, field.count, 4)
@@ -115,19 +114,19 @@ def _block_recipes(tile: IntegerTile) -> tuple[list[Recipe], list[Recipe]]:
     return _recipes(tile.factors, quads, format.block_bytes) + words, _gathered(format.block_bytes, halves)
 
 
-def _recipes(planes: BitPlanes, quads: list[Quad], block_bytes: int) -> list[Recipe]:
-    moves: list[Moves] = [defaultdict(int) for _ in range(planes.words)]
-    flips = [0] * planes.words
+def _recipes(packing: PackedQuads, quads: list[Quad], block_bytes: int) -> list[Recipe]:
+    moves: list[Moves] = [defaultdict(int) for _ in range(packing.words)]
+    flips = [0] * packing.words
     for quad, (field, elements) in enumerate(quads):
-        for index, plane in enumerate(field.planes):
-            word, shift = planes.place(index, quad)
-            positions = [plane.positions[element] for element in elements]
+        places = [(piece.word, piece.shift + bit) for piece in packing.pieces(quad) for bit in range(piece.width)]
+        for (word, shift), *positions in zip(places, *(_positions(field, each) for each in elements), strict=True):
             nearest = min(positions) // 8
             for byte, position in enumerate(positions):
                 # Elements that one load reaches share it, and usually one shift and one mask too.
                 offset = min(nearest if position // 8 < nearest + 4 else position // 8, block_bytes - 4)
                 target = 8 * byte + shift
-                moves[word][offset, target - (position - 8 * offset)] |= (1 << plane.width) - 1 << target
-            if field.twos_complement and plane is field.planes[-1]:
-                flips[word] |= EVERY_BYTE << shift + plane.width - 1
+                moves[word][offset, target - (position - 8 * offset)] |= 1 << target
+        if field.twos_complement:
+            word, shift = places[-1]
+            flips[word] |= EVERY_BYTE << shift
     return list(zip(moves, flips, strict=True))

@@ -48,19 +48,17 @@ def repack_grouped(
 
 
 def _place_codes(k: Kernel, tile: GroupedTile, packed: Pointer, row: Value, code: Callable[[Value], Value]) -> None:
-    planes, lanes = tile.strip.codes, k.isa.lanes
+    packing, lanes = tile.strip.codes, k.isa.lanes
     if tile.strip.element == "e4m3":
         with k.loop(tile.columns) as column:
             target = packed + column * tile.rows + row
             target.store(target.load(lanes) | code(column).to(u8))
         return
     with k.loop(tile.steps) as step:
-        words = [tile.word(packed, step, index, row).load(lanes) for index in range(planes.words)]
+        words = [tile.word(packed, step, index, row).load(lanes) for index in range(packing.words)]
         for place in range(tile.strip.step_columns):
-            rest = code(step * tile.strip.step_columns + place)
-            for plane, width in enumerate(planes.widths):
-                index, shift = planes.place(plane, place // 4)
-                words[index] |= (rest & (1 << width) - 1) << 8 * (place % 4) + shift
-                rest >>= width
+            whole = code(step * tile.strip.step_columns + place)
+            for index, shift, below, width in packing.pieces(place // 4):
+                words[index] |= (whole >> below & (1 << width) - 1) << 8 * (place % 4) + shift
         for index, word in enumerate(words):
             tile.word(packed, step, index, row).store(word)

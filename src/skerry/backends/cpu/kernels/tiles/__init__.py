@@ -7,14 +7,14 @@ serve four neighbouring columns: a quad. Codes keep their stored width.
 
 from typing import TypeAlias
 
-from skerry.backends.cpu.kernels.tiles.blocks import FACTOR_ORDER, FloatTile, IntegerTile, TileRows
+from skerry.backends.cpu.kernels.tiles.blocks import FloatTile, IntegerTile, TileRows
 from skerry.backends.cpu.kernels.tiles.grids import GridRows, GridTile, Patterns, paired_column
 from skerry.backends.cpu.kernels.tiles.grouped import GroupedTile, Strip, column_order, reorders, strip_of, tile_count
 from skerry.backends.cpu.kernels.tiles.panels import (
     EVERY_BYTE,
     GROUP,
     ROW_VECTORS,
-    BitPlanes,
+    PackedQuads,
     either,
     moved,
     panel_rows,
@@ -24,9 +24,30 @@ from skerry.backends.cpu.vector import InstructionSet
 from skerry.formats import BlockFormat, FloatFormat, Format, GridFormat, GroupedFormat
 
 __all__ = [
-    "EVERY_BYTE", "FACTOR_ORDER", "GROUP", "ROW_VECTORS", "BitPlanes", "FloatTile", "GridRows", "GridTile",
-    "GroupedTile", "IntegerTile", "Layout", "Patterns", "Strip", "Tile", "TileRows", "column_order", "either",
-    "layout_of", "moved", "paired_column", "panel_rows", "reorders", "round_up", "tile_of", "tiles_in",
+    "EVERY_BYTE",
+    "GROUP",
+    "ROW_VECTORS",
+    "FloatTile",
+    "GridRows",
+    "GridTile",
+    "GroupedTile",
+    "IntegerTile",
+    "Layout",
+    "PackedQuads",
+    "Patterns",
+    "Strip",
+    "Tile",
+    "TileRows",
+    "column_order",
+    "either",
+    "layout_of",
+    "moved",
+    "paired_column",
+    "panel_rows",
+    "reorders",
+    "round_up",
+    "tile_of",
+    "tiles_in",
 ]  # fmt: skip
 
 Layout: TypeAlias = BlockFormat | FloatFormat | GridFormat | Strip  # what kernels are generated from

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from skerry.backends.cpu.kernels.tiles.panels import GROUP, BitPlanes, read_floats
-from skerry.backends.cpu.vector import Pointer, Type, Value, f32, from_half, i32, maximum, u8, u16, u32
+from skerry.backends.cpu.kernels.tiles.panels import GROUP, PackedQuads, read_floats
+from skerry.backends.cpu.vector import Pointer, Type, Value, f32, from_half, i16, i32, maximum, u8, u16, u32
 from skerry.formats import BlockFormat, FloatFormat
 
 
@@ -50,16 +50,15 @@ class IntegerTile:
         return self.format.block // self.format.sub_block
 
     @property
-    def codes(self) -> BitPlanes:
+    def codes(self) -> PackedQuads:
         """Of one group."""
-        return BitPlanes(tuple(plane.width for plane in self.format.codes.planes), GROUP // 4)
+        return PackedQuads(self.format.codes.bits, GROUP // 4)
 
     @property
-    def factors(self) -> BitPlanes:
-        """Scales, then minima. A format's minima have the same planes as its scales."""
+    def factors(self) -> PackedQuads:
+        """Scales, then minima. A format's minima have the same width as its scales."""
         fields = [field for field in (self.format.scales, self.format.mins) if field]
-        widths = tuple(plane.width for plane in fields[0].planes) if fields else ()
-        return BitPlanes(widths, len(fields) * self.sub_blocks // 4)
+        return PackedQuads(fields[0].bits if fields else 8, len(fields) * self.sub_blocks // 4)
 
     @property
     def half_offsets(self) -> list[int]:
@@ -107,6 +106,7 @@ class TileRows:
 
     def __init__(self, tile: IntegerTile, pointer: Pointer, row: Value | int, lanes: int) -> None:
         self._tile, self._lanes = tile, lanes
+        self._factors: dict[int, Value] = {}
         self._words = (pointer + tile.words_offset).cast(u32) + row
         self._halves = pointer.cast(tile.half_type) + row
 
@@ -118,17 +118,30 @@ class TileRows:
         first = self._words + (group * self._tile.codes.words + self._tile.factors.words) * self._tile.rows
         return self._tile.codes.extract(lambda index: self._word(first, index), quad)
 
-    def _factors(self, quad: int) -> Value:
-        return self._tile.factors.extract(lambda index: self._word(self._words, index), quad)
+    def _factor_bytes(self, quad: int, places: tuple[int | None, ...]) -> Value:
+        """In each lane, these bytes of a quad of factors, or zeros for None. That is one byte shuffle."""
+        if quad not in self._factors:  # LLVM would extract it again after every store
+            self._factors[quad] = self._tile.factors.extract(lambda index: self._word(self._words, index), quad)
+        found = self._factors[quad].view(u8)
+        picks = [
+            found.lanes if place is None else lane + place for lane in range(0, found.lanes, 4) for place in places
+        ]
+        return found.take(picks, found.k.constant(found.type, 0)).view(i32)
 
     def scale(self, sub_block: int) -> Value:
         assert self._tile.format.scales
-        element = self._factors(sub_block // 4) >> 8 * FACTOR_ORDER[sub_block % 4] & 0xFF
-        return element.view(i32) - self._tile.format.scales.zero
+        return self._factor_bytes(sub_block // 4, (sub_block % 4, None, None, None)) - self._tile.format.scales.zero
+
+    def scale_pair(self, low: int, high: int) -> Value:
+        """Two scales of the same four sub-blocks, as the halves of each lane."""
+        assert self._tile.format.scales and low // 4 == high // 4
+        both = self._factor_bytes(low // 4, (low % 4, None, high % 4, None))
+        return (both.view(i16) - self._tile.format.scales.zero).view(i32)
 
     def min_pair(self, pair: int) -> Value:
         """The minima of two neighbouring sub-blocks, as the halves of each lane."""
-        return (self._factors(self._tile.sub_blocks // 4 + pair // 2) >> 8 * (pair % 2) & 0x00FF00FF).view(i32)
+        first = 2 * (pair % 2)
+        return self._factor_bytes(self._tile.sub_blocks // 4 + pair // 2, (first, None, first + 1, None))
 
     def half(self, index: int) -> Value:
         """d (0) or dmin (1), with its sign, so that the minima's term is always added."""
@@ -137,7 +150,3 @@ class TileRows:
             return (maximum(bits.to(i32) - 1, 0) << 23).view(f32)  # the two subnormal scales count as 0
         value = from_half(bits)
         return -value if index and self._tile.format.min_sign < 0 else value
-
-
-# The byte of its quad that each scale or minimum takes. With this order one mask picks out a pair of neighbours.
-FACTOR_ORDER = (0, 2, 1, 3)

@@ -212,5 +212,8 @@ class GridRows:
         stored = self._word(self._tile.first_scale_word + word) >> 4 * nibble & (1 << self._tile.format.scales.bits) - 1
         return (2 * stored + 1).view(i32)
 
+    def scale_pair(self, low: int, high: int) -> Value:
+        return self.scale(low) | self.scale(high) << 16
+
     def half(self, index: int) -> Value:
         return from_half(self._d.load(self._lanes)) * self._tile.format.unit

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from skerry.backends.cpu.kernels.tiles.panels import GROUP, BitPlanes, read_floats, round_up
+from skerry.backends.cpu.kernels.tiles.panels import GROUP, PackedQuads, read_floats, round_up
 from skerry.backends.cpu.vector import (
     Pointer,
     Value,
@@ -43,9 +43,9 @@ class Strip:
         return _NARROWEST if self.columns % GROUP else GROUP
 
     @property
-    def codes(self) -> BitPlanes:
+    def codes(self) -> PackedQuads:
         """Of one step."""
-        return BitPlanes((2, 1) if self.bits == 3 else (self.bits,), self.step_columns // 4)
+        return PackedQuads(self.bits, self.step_columns // 4)
 
     @property
     def code_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from skerry.backends.cpu.vector import InstructionSet, Pointer, Value, f32, from_bfloat, from_half, u16
 from skerry.formats import FloatFormat
@@ -19,32 +20,47 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-@dataclass(frozen=True)
-class BitPlanes:
-    """Quads of small integers in 32-bit words, plane after plane."""
+class Piece(NamedTuple):
+    """Some neighbouring bits of a quad's integers."""
 
-    widths: tuple[int, ...]
+    word: int
+    shift: int  # within each byte of the word
+    below: int  # bits of the integers that earlier pieces hold
+    width: int
+
+
+@dataclass(frozen=True)
+class PackedQuads:
+    """Quads of small integers in 32-bit words. As many as fit lie whole, since those take the least work to extract.
+
+    The others are poured into the bits that are left at the top of each byte.
+    """
+
+    bits: int
     quads: int
 
     @property
     def words(self) -> int:
-        return self._first_word(len(self.widths))
+        return -(-self.quads * self.bits // 8)
 
-    def _first_word(self, plane: int) -> int:
-        return sum(-(-self.quads * width // 8) for width in self.widths[:plane])
-
-    def place(self, plane: int, quad: int) -> tuple[int, int]:
-        """The word that holds this plane of a quad, and the shift within each byte."""
-        word, shift = divmod(quad * self.widths[plane], 8)
-        return self._first_word(plane) + word, shift
-
-    def extract(self, word: Callable[[int], Value], quad: int) -> Value:
+    def pieces(self, quad: int) -> list[Piece]:
+        whole, spare = divmod(8, self.bits)
+        if quad < whole * self.words:
+            return [Piece(quad // whole, quad % whole * self.bits, 0, self.bits)]
         pieces, below = [], 0
-        for plane, width in enumerate(self.widths):
-            index, shift = self.place(plane, quad)
-            pieces.append(moved(word(index), below - shift) & ((1 << width) - 1 << below) * EVERY_BYTE)
-            below += width
-        return either(pieces)
+        while below < self.bits:
+            word, used = divmod((quad - whole * self.words) * self.bits + below, spare)
+            pieces.append(Piece(word, 8 - spare + used, below, min(spare - used, self.bits - below)))
+            below += pieces[-1].width
+        return pieces
+
+    def extract(self, read: Callable[[int], Value], quad: int) -> Value:
+        return either(
+            [
+                moved(read(word), below - shift) & ((1 << width) - 1 << below) * EVERY_BYTE
+                for word, shift, below, width in self.pieces(quad)
+            ]
+        )
 
 
 def moved(word: Value, left: int) -> Value:
