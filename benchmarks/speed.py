@@ -3,6 +3,7 @@
     python benchmarks/speed.py model.gguf path/to/llama-bench [more/llama-bench ...] [--workloads all]
 
 Each round times Skerry and then each peer, so a noisy machine affects all alike. Figures are medians over the rounds.
+Decoding is timed without speculation, which speculation.py reports.
 """
 
 import argparse
@@ -93,7 +94,7 @@ def sampling_row(model: skerry.Model, name: str) -> tuple[str, str]:
         return token
 
     with mock.patch.object(Sampler, "choose", timed):
-        model.generate([0], max_tokens=64, ignore_eos=True, seed=0, **SAMPLINGS[name])
+        model.generate([0], max_tokens=64, ignore_eos=True, speculate=False, seed=0, **SAMPLINGS[name])
     cost, step = statistics.median(costs), (ends[-1] - ends[0]) / (len(ends) - 1)
     return f"sampling, {name}", f"{cost * 1e6:.0f} µs, {cost / step:.1%} of a step"
 

@@ -1,27 +1,47 @@
 """The seam between the engine, which sees only ids, and whatever computes a step."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from skerry.cache.layout import pages_for
 
 STEP_OUTPUTS = 128
+STEP_DRAFTS = 32  # drafted tokens, over all chunks
 LOGITS_HELD = 3  # times a step's: the executor's own, the copy that a caller gets, and the one that it still has
+
+
+class PageTable(tuple[int, ...]):
+    """A sequence's pages. One that serves many steps is walked only once, so no step's Python grows with the depth."""
+
+    @classmethod
+    def of(cls, pages: Sequence[int]) -> "PageTable":
+        return pages if isinstance(pages, cls) else cls(pages)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        return min(self), max(self)
+
+    @cached_property
+    def int32(self) -> "array[int]":
+        return array("i", self)
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """One sequence's share of a step: part of a prompt, or a single token."""
+    """One sequence's share of a step: part of a prompt, or a single token and maybe a draft of those after it."""
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]; everything before it is in the cache
     pages: Sequence[int]  # the sequence's pages in order, enough for start + len(tokens)
     outputs: int  # how many of the last tokens need logits
     slot: int = 0  # where the sequence keeps its recurrent state, if the model has any
+    drafted: int = 0  # how many of the last tokens are guesses; only for an executor that `TakesDrafts`
 
 
 @dataclass(frozen=True)
@@ -59,6 +79,17 @@ class Executor(Protocol):
         """Give back threads and memory."""
 
 
+@runtime_checkable
+class TakesDrafts(Protocol):
+    """An executor in which a token's logits do not depend on its chunk, and which can forget drafted tokens."""
+
+    def keep_drafts(self, counts: Sequence[int]) -> None:
+        """Follows each step with drafts: for each of its chunks, how many drafted tokens were right.
+
+        Slots then stand as if the chunks had ended there. In pages, later steps write over the rest.
+        """
+
+
 class CacheMemory(Protocol):
     """An executor's pages and slots as flat uint8 arrays that mean nothing to anyone else. For use between steps."""
 
@@ -78,13 +109,17 @@ def check_step(chunks: Sequence[Chunk], limits: Limits, vocabulary: int) -> None
     """Kernels trust a step, so every executor passes it through here first. A failure is the caller's bug."""
     if not 0 < sum(len(chunk.tokens) for chunk in chunks) <= limits.step_tokens:
         raise ValueError(f"a step takes 1 to {limits.step_tokens} tokens")
+    drafted = 0
     for chunk in chunks:
-        end = chunk.start + len(chunk.tokens)
+        end, pages = chunk.start + len(chunk.tokens), PageTable.of(chunk.pages)
+        drafted += chunk.drafted
+        if not 0 <= chunk.drafted < max(len(chunk.tokens), 1) or drafted > STEP_DRAFTS:
+            raise ValueError(f"a draft follows a firm token, and a step takes at most {STEP_DRAFTS} drafted ones")
         if not (0 <= chunk.start < end <= limits.context and 0 <= chunk.outputs <= len(chunk.tokens)):
             raise ValueError(f"positions {chunk.start} to {end} with {chunk.outputs} outputs are no valid chunk")
         if min(chunk.tokens) < 0 or max(chunk.tokens) >= vocabulary:
             raise ValueError("a token id is outside the vocabulary")
-        if len(chunk.pages) < pages_for(end) or min(chunk.pages) < 0 or max(chunk.pages) >= limits.pages:
+        if len(pages) < pages_for(end) or pages.bounds[0] < 0 or pages.bounds[1] >= limits.pages:
             raise ValueError("a chunk's pages are too few or outside the cache")
 
 

@@ -28,7 +28,7 @@ def read(engine, request, count):
     return tokens
 
 
-def alone(prompt, count, seed=0):
+def alone(prompt, count, seed=0, logits_after=logits_after):
     """What a sequence gives with no engine and no cache."""
     sampler, tokens = Sampler(Sampling(seed=seed), VOCABULARY), list(prompt)
     for _ in range(count):

@@ -25,7 +25,7 @@ class HashingExecutor:
         self.limits = limits
         self.cache = np.zeros((limits.pages, PAGE_TOKENS), np.uint8)
         self.states, self.positions = {}, SlotPositions(limits, limits.slots > 0)
-        self.steps = []
+        self.steps, self.logits_after = [], logits_after
         self.before_step = lambda: None
 
     def run(self, chunks, state=None):
@@ -36,7 +36,18 @@ class HashingExecutor:
         self.before_step()
         self.steps.append(chunks)
         with self.positions.advancing(chunks):
-            return self.compute(chunks)
+            logits = self.compute(chunks)
+        for chunk in chunks:
+            if chunk.drafted and self.limits.slots:
+                self.positions.restore(chunk.slot, 0)
+        return logits
+
+    def keep_drafts(self, counts):
+        for chunk, count in zip(self.steps[-1], counts, strict=True):
+            assert 0 <= count <= chunk.drafted
+            if self.limits.slots:
+                del self.states[chunk.slot][chunk.start + len(chunk.tokens) - chunk.drafted + count :]
+                self.positions.restore(chunk.slot, len(self.states[chunk.slot]))
 
     def compute(self, chunks):
         rows = []
@@ -47,7 +58,7 @@ class HashingExecutor:
             if self.limits.slots:
                 self.states[chunk.slot] = (self.states[chunk.slot] if chunk.start else []) + list(chunk.tokens)
                 assert self.states[chunk.slot] == held[:end]
-            rows += [logits_after(held[: position + 1]) for position in range(end - chunk.outputs, end)]
+            rows += [self.logits_after(held[: position + 1]) for position in range(end - chunk.outputs, end)]
         return np.array(rows).reshape(-1, VOCABULARY)
 
     def read_page(self, page):

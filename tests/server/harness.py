@@ -51,7 +51,12 @@ class Puppet:
         self.before_step(chunks)
         logits = np.array(self._run(chunks))
         if self._script and len(logits):
-            logits[0, self._script.popleft()] = 1000
+            draft = chunks[0].tokens[len(chunks[0].tokens) - chunks[0].drafted :]
+            for row, guess in zip(logits, [*draft, None], strict=False):
+                token = self._script.popleft()
+                row[token] = 1000
+                if token != guess or not self._script:
+                    break
         self.after_step(chunks, logits)
         return logits
 

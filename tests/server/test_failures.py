@@ -61,8 +61,10 @@ def test_a_slow_answer_that_is_not_streamed_gets_blank_lines(model, puppet):
 
 
 def test_slow_tokenizing_holds_nobody_up(served, model, monkeypatch):
-    begun, released, stream_chat = threading.Event(), threading.Event(), model.stream_chat
-    monkeypatch.setattr(model, "stream_chat", lambda *a, **k: (begun.set(), released.wait(30), stream_chat(*a, **k))[2])
+    begun, released, chat_streams = threading.Event(), threading.Event(), model.chat_streams
+    monkeypatch.setattr(
+        model, "chat_streams", lambda *a, **k: (begun.set(), released.wait(30), chat_streams(*a, **k))[2]
+    )
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(served.http.post, CHAT, json={"messages": HI, "max_tokens": 1})
         assert begun.wait(30)

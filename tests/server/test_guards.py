@@ -108,7 +108,7 @@ def test_a_fault_is_logged_without_the_prompt(served, model, monkeypatch, caplog
         raise KeyError(messages[0]["content"])
 
     secret = "my " + "secret"
-    monkeypatch.setattr(model, "stream_chat", broken)
+    monkeypatch.setattr(model, "chat_streams", broken)
     assert served.http.post(CHAT, json={"messages": secret}).status_code == 400
     response = served.http.post(CHAT, json={"messages": [{"role": "user", "content": secret}]})
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")

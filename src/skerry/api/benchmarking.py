@@ -105,7 +105,7 @@ def warm_up(model: Model, workload: Workload) -> None:
 
 
 def tokens_per_second(model: Model, workload: Workload, seed: int = 0, profiler: Profiler | None = None) -> float:
-    """One timing, on random ids. It includes sampling and decoding to text, and reuses no cached prefix."""
+    """One timing, on random ids. It includes sampling and decoding to text, with no cached prefix and no drafts."""
     rng = random.Random(seed)
     given = workload.tokens if workload.kind == "prompt" else max(workload.depth, 1)
     with ExitStack() as open_streams:
@@ -120,6 +120,7 @@ def tokens_per_second(model: Model, workload: Workload, seed: int = 0, profiler:
                 seed=rng.getrandbits(32),
                 ignore_eos=True,
                 reuse_prefix=False,
+                speculate=False,
             )
             for _ in range(workload.batch)
         ]

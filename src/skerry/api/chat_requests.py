@@ -20,8 +20,7 @@ _SLICE = 1 << 20  # characters; tokenizing takes hundreds of bytes for each
 
 class OpenTurn(NamedTuple):
     ids: list[int]
-    constraint: Constraint | None
-    parser: TurnParser
+    answers: list[tuple[Constraint | None, TurnParser]]
 
 
 class Chats:
@@ -38,6 +37,7 @@ class Chats:
         response_format: Mapping[str, Any] | None,
         parallel_tool_calls: bool,
         variables: Mapping[str, Any] | None,
+        answers: int = 1,
     ) -> OpenTurn:
         if not isinstance(parallel_tool_calls, bool):
             raise SkerryError(f"parallel_tool_calls must be True or False, not {parallel_tool_calls!r}.")
@@ -48,7 +48,8 @@ class Chats:
             ending = self._text.require_tokenizer().decode(ids[-_ENDING:])
             source = self._text.require_template().source(checked)
             turn = plan_turn(source, ending, checked, tool_choice, response_format, parallel_tool_calls)
-            return OpenTurn(ids, self._constraint(turn) if turn.constrained else None, TurnParser(turn))
+            constraints = [self._constraint(turn) if turn.constrained else None for _ in range(answers)]
+            return OpenTurn(ids, [(constraint, TurnParser(turn)) for constraint in constraints])
         except RecursionError:
             raise SkerryError("A schema is nested too deeply. Simplify it.") from None
 

@@ -39,6 +39,7 @@ def host_footprint(decoder: Decoder, threads: int, memory: int | None) -> Footpr
         + _GRAMMAR_BYTES * decoder.vocabulary
         + _THREAD_BYTES * threads
         + STEP_TOKENS * cpu.step_bytes_per_token(decoder)
+        + cpu.draft_bytes(decoder)
         + outputs * row
         + sum(state.bytes_per_sequence for state in find(decoder, RecurrentState))  # on its way to a snapshot
     )

@@ -63,6 +63,9 @@ class LoadOptions:
         int | str | None,
         Flag("Also keep that cache on disk, up to this size, across restarts.", "SIZE", for_answers=True),
     ] = None
+    speculate: Annotated[
+        bool, Flag("Check several tokens a step where the answer repeats its context.", None, bool, for_answers=True)
+    ] = True
 
     @property
     def may_quantize(self) -> bool:

@@ -11,6 +11,9 @@ from skerry.api.model import Model
 from skerry.api.reformatting import changed_sizes, format_changes, reformatted
 from skerry.api.sources import Opened, open_with_options, warn_of
 from skerry.engine import Engine
+from skerry.engine.speculation.cost import StepCost
+from skerry.engine.speculation.drafter import Drafter
+from skerry.executor import TakesDrafts
 from skerry.layers.cache_format import with_cache_format
 from skerry.planning.placement import plan_limits
 from skerry.text import Text, Tokenizer, load_text
@@ -25,6 +28,7 @@ def load(model: Source, options: LoadOptions) -> Model:
     `chat_template` is a Jinja file to use in place of the model's own.
     `memory` bounds the RAM in all, `prefix_cache` the part that is kept for later prompts, and `persist_cache` the disk
     that they may also be kept on, for later processes. Each is a size, such as "8GiB".
+    `speculate=False` computes one token of an answer in each step, and changes no answer.
     """
     return prepare(model, options).start()
 
@@ -65,7 +69,10 @@ class Prepared:
             folder = open_folder(checkpoint, opened, placement)
         if opened.device.memory or placement.pool_bytes:
             finish_compiling()
-        return Model(Engine(dumps.numbering(executor), memory, folder), self.text, self.vocabulary, placement, threads)
+        numbered, drafter = dumps.numbering(executor), None
+        if opened.speculate and numbered is executor and isinstance(executor, TakesDrafts):  # dumps show no guesses
+            drafter = Drafter(executor, executor.limits, StepCost(dumps.decoder, placement.pool_bytes))
+        return Model(Engine(numbered, memory, folder, drafter), self.text, self.vocabulary, placement, threads)
 
 
 def prepare(model: Source, options: LoadOptions) -> Prepared:

@@ -107,6 +107,11 @@ class Model:
         """Continue a text or a list of ids, one piece for each token."""
         return self._stream(self._prompts.plain(prompt), self._settings(options), constraint)
 
+    def streams(self, n: int, prompt: str | Ids, **options: Unpack[GenerationOptions]) -> list[Stream]:
+        """`n` answers to a prompt that is tokenized once. A seed goes up by one for each."""
+        ids = self._prompts.plain(prompt)
+        return [self._stream(list(ids), settings) for settings in self._settings(options).for_answers(n)]
+
     def generate(
         self, prompt: str | Ids, *, constraint: Constraint | None = None, **options: Unpack[GenerationOptions]
     ) -> Completion:
@@ -125,11 +130,38 @@ class Model:
         **options: Unpack[GenerationOptions],
     ) -> ChatStream:
         """The assistant's next turn."""
-        settings = self._settings(options)
+        return self.chat_streams(
+            1,
+            messages,
+            tools,
+            tool_choice=tool_choice,
+            response_format=response_format,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+            **options,
+        )[0]
+
+    def chat_streams(
+        self,
+        n: int,
+        messages: Messages,
+        tools: Messages | None = None,
+        *,
+        tool_choice: ToolChoice | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> list[ChatStream]:
+        """As `streams`, for the assistant's next turn."""
+        settings = self._settings(options).for_answers(n)
         turn = self._chats.open(
-            messages, tools, tool_choice, response_format, parallel_tool_calls, chat_template_kwargs
+            messages, tools, tool_choice, response_format, parallel_tool_calls, chat_template_kwargs, len(settings)
         )
-        return ChatStream(self._stream(turn.ids, settings, turn.constraint), turn.parser)
+        return [
+            ChatStream(self._stream(list(turn.ids), own, constraint), parser)
+            for own, (constraint, parser) in zip(settings, turn.answers, strict=True)
+        ]
 
     def chat(
         self,
@@ -220,7 +252,9 @@ class Model:
         most = room if settings.max_tokens is None else min(settings.max_tokens, room)
         end_tokens = frozenset() if settings.ignore_eos else self._text.end_tokens
         sampler = Sampler(settings.sampling, self.vocabulary)
-        request = Generation(ids, sampler, most, end_tokens, settings.reuse_prefix, constraint, settings.logprobs)
+        request = Generation(
+            ids, sampler, most, end_tokens, settings.reuse_prefix, constraint, settings.logprobs, settings.speculate
+        )
         return Stream(self._engine, request, detokenizer)
 
 

@@ -1,12 +1,12 @@
 """The keyword arguments of every call that generates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
 from typing import Any, TypedDict
 
 from skerry.engine import Sampling
-from skerry.engine.arguments import check_keywords, whole_number
+from skerry.engine.arguments import check_flag, check_keywords, whole_number
 from skerry.engine.logprobs import MOST_ALTERNATIVES
 from skerry.errors import SkerryError
 
@@ -20,6 +20,7 @@ class GenerationOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool
     reuse_prefix: bool | None  # False neither starts from the prefix cache nor adds to it
+    speculate: bool | None  # False drafts nothing; the answer is the same
     seed: int | None
     temperature: float | None
     top_k: int | None
@@ -40,6 +41,13 @@ class Settings:
     ignore_eos: bool
     logprobs: int | None
     reuse_prefix: bool
+    speculate: bool
+
+    def for_answers(self, n: int) -> list["Settings"]:
+        seed, count = self.sampling.seed, whole_number("n", n, 1)
+        if seed is None or count == 1:
+            return [self] * count
+        return [replace(self, sampling=replace(self.sampling, seed=int(seed) + index)) for index in range(count)]
 
 
 def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = MappingProxyType({})) -> Settings:
@@ -56,4 +64,5 @@ def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = Mapp
         bool(given.get("ignore_eos")),
         whole_number("logprobs", given["logprobs"], 0, MOST_ALTERNATIVES) if "logprobs" in given else None,
         bool(given.get("reuse_prefix", True)),
+        check_flag("speculate", given.get("speculate", True)),
     )

@@ -12,7 +12,7 @@ from skerry.api.load_options import LoadOptions
 from skerry.api.load_options import Source as Source
 from skerry.cache.layout import CACHE_FORMATS
 from skerry.checkpoints import open_checkpoint
-from skerry.engine.arguments import byte_size, check_choice, whole_number
+from skerry.engine.arguments import byte_size, check_choice, check_flag, whole_number
 from skerry.errors import SkerryError
 from skerry.models import Model, build_model, check_config, check_metadata
 from skerry.planning import idle_rules
@@ -35,6 +35,7 @@ class Opened:
     device: Devices
     prefix_bytes: int | None
     persisted_bytes: int
+    speculate: bool
 
 
 def open_model(source: Source, scheme: str | None = None) -> Model:
@@ -53,13 +54,16 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
     memory, gpu_memory = _size("memory", options.memory), _size("gpu_memory", options.gpu_memory)
     prefix_bytes = _size("prefix_cache", options.prefix_cache)
     persisted_bytes = _size("persist_cache", options.persist_cache) or 0
+    speculate = check_flag("speculate", options.speculate)
     device_map = read_device_map(options.map_device)
     rule_file = open_rules(options.rules, device_map)
     device = choose_devices(options.device, options.backend, options.threads, device_map, memory, gpu_memory)
     stored = open_model(source)
     check_context(stored.decoder, context)
     fitted, kv = _fitted(rule_file, stored), options.kv.lower()
-    return Opened(stored, scheme, fitted.rules, fitted.remarks, kv, context, device, prefix_bytes, persisted_bytes)
+    return Opened(
+        stored, scheme, fitted.rules, fitted.remarks, kv, context, device, prefix_bytes, persisted_bytes, speculate
+    )
 
 
 def open_rules(path: Source | None, device_map: Mapping[str, str] = MappingProxyType({})) -> RuleFile | None:

@@ -31,6 +31,10 @@ class NgramLookup:
         rows: np.ndarray = np.concatenate(values)[places]
         return rows.reshape(-1, self._table.width)
 
+    def extend(self, slot: int, tokens: Sequence[int]) -> None:
+        """`rows` does not remember a draft. These are its tokens that were right."""
+        self._latest[slot] = [*self._latest[slot], *tokens][len(tokens) :]
+
     def history(self, slot: int) -> np.ndarray:
         """What the slot remembers, as bytes."""
         return np.array(self._latest[slot], np.int32).view(np.uint8)
@@ -51,7 +55,7 @@ class NgramLookup:
                 raise ValueError("without a state to continue, a chunk must start its sequence")
             tokens += [*(self._latest[chunk.slot] if chunk.start else [end] * reach), *chunk.tokens]
             own += range(len(tokens) - len(chunk.tokens), len(tokens))
-            self._latest[chunk.slot] = tokens[-reach:]
+            self._latest[chunk.slot] = tokens[len(tokens) - chunk.drafted - reach : len(tokens) - chunk.drafted]
         windows: np.ndarray = np.array(tokens, np.int64)[np.array(own)[:, None] - np.arange(reach + 1)]
         earlier = windows[:, 1:]
         earlier[np.logical_or.accumulate(earlier == end, axis=1)] = end

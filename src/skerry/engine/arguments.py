@@ -38,6 +38,12 @@ def byte_size(name: str, value: object) -> int:
     raise SkerryError(f"{name} must be a size, such as 512MiB or 8GiB, not {value!r}.")
 
 
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise SkerryError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def check_choice(name: str, value: object, *choices: str) -> None:
     if not isinstance(value, str) or value.lower() not in choices:
         raise SkerryError(f"{name} {value!r} is not available. Use {' or '.join(choices)}.")

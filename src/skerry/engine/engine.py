@@ -10,6 +10,7 @@ from skerry.engine.choosing import Chooser
 from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Request
 from skerry.engine.scheduler import Scheduler
+from skerry.engine.speculation.drafter import Drafter
 from skerry.engine.statistics import Statistics
 from skerry.errors import SkerryError
 from skerry.executor import CacheMemory, Executor
@@ -18,10 +19,13 @@ from skerry.executor import CacheMemory, Executor
 class Engine:
     """Safe to call from several threads, whose requests then share steps. It trusts ids and lengths to be valid."""
 
-    def __init__(self, executor: Executor, memory: CacheMemory, folder: CacheFolder | None = None) -> None:
+    def __init__(
+        self, executor: Executor, memory: CacheMemory, folder: CacheFolder | None = None, drafter: Drafter | None = None
+    ) -> None:
         self.limits = executor.limits
         self.scheduler = Scheduler(self.limits, Prefixes(self.limits, memory, folder))
         self.chooser = Chooser(getattr(executor, "team", None))
+        self._drafter = drafter
         self._executor: Executor | None = executor
         self._unreleased: Executor | None = executor
         self._lock = threading.RLock()  # a signal handler may close the engine while its thread holds this
@@ -86,6 +90,8 @@ class Engine:
             cached_tokens=scheduler.prefixes.reused_tokens,
             generated_tokens=self.chooser.generated,
             preemptions=scheduler.preemptions,
+            drafted_tokens=self._drafter.drafted if self._drafter else 0,
+            accepted_tokens=self._drafter.accepted if self._drafter else 0,
         )
 
     def close(self) -> None:
@@ -110,12 +116,16 @@ class Engine:
             step = self.scheduler.schedule()
             if not step:
                 return
+            if self._drafter:
+                step = self._drafter.extend(step)
             if self.limits.slots:
                 for request, _ in step:
                     request.cached = 0  # a step that is cut short leaves recurrent state half updated
             logits = executor.run([chunk for _, chunk in step])
             self._steps += 1
             self.chooser.accept(step, logits)
+            if self._drafter:
+                step = self._drafter.settle(step)
             ended = False
             for request, chunk in step:
                 self._computed += len(chunk.tokens)

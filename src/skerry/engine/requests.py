@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Generic, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from skerry.cache.tree import Node
 from skerry.engine.logprobs import Logprobs, logprobs
 from skerry.engine.sampler import NotANumber, Sampler, not_a_number
+from skerry.engine.speculation.lookup import Lookup
 from skerry.errors import SkerryError
+from skerry.executor import PageTable
 
 Result = TypeVar("Result")
 FinishReason = Literal["stop", "length"]
@@ -38,7 +40,8 @@ class Request(ABC, Generic[Result]):
         self.results: deque[Result | SkerryError] = deque()
         self.finished = self.cancelled = self.poisoned = False
         self.running = False  # from its first step until it is preempted
-        self.pages: list[int] = []
+        self.pages: list[int] = []  # replaced, never changed in place
+        self._table = self.pages, PageTable()
         self.path: list[Node] = []  # of the leading pages, which belong to the tree
         self.slot: int | None = None  # of recurrent state
         self.cached = 0  # leading tokens whose keys and values are in `pages`, and which the state has seen
@@ -48,6 +51,12 @@ class Request(ABC, Generic[Result]):
         self.used_ns = 0  # when it started from the tree's root
         self.reused = 0  # tokens of the prompt that it found in the cache
         self.answered = 0  # leading tokens whose logits are not needed, or no longer
+
+    @property
+    def page_table(self) -> PageTable:
+        if self._table[0] is not self.pages:
+            self._table = self.pages, PageTable(self.pages)
+        return self._table[1]
 
     @abstractmethod
     def accept(self, logits: np.ndarray) -> None:
@@ -82,6 +91,7 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
         shares_prefix: bool = True,
         constraint: Constraint | None = None,
         alternatives: int | None = None,
+        speculates: bool = True,
     ) -> None:
         super().__init__(prompt, shares_prefix)
         self.answered = len(prompt) - 1
@@ -90,18 +100,33 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
         self._constraint, self._alternatives = constraint, alternatives
         self._constrained: int | None = len(prompt)  # tokens that the constraint has seen; None while it takes one
         self._last_position = len(prompt) + max_tokens - 1
-        self.chosen: dict[int, int] = {}  # by position, what this step's `choices` gave; negative for a failure
+        self.speculates = speculates  # if the engine does
+        self.lookup: Lookup | None = None
+
+    @property
+    def tokens_left(self) -> int:
+        return self._last_position + 1 - len(self.tokens)
 
     def choices(self, logits: int, stride: int, rows: int) -> list[tuple[int, ...]]:
         """As `Sampler.choices`. A constraint's masks come one at a time, so it leaves none to make early."""
         return [] if self._constraint is not None else self._sampler.choices(self.tokens, logits, stride, rows)
 
-    def accept(self, logits: np.ndarray) -> None:
+    def accept(self, logits: np.ndarray, draft: Sequence[int] = (), chosen: Sequence[int] = ()) -> None:
+        """Each row after the first follows a token of `draft`, and counts only if that is the token that was chosen.
+
+        `chosen` is what the `choices` of the first few rows gave.
+        """
+        for row in range(len(logits)):
+            if row and (self.finished or self.tokens[-1] != draft[row - 1]):
+                return
+            self._add_token(logits[row], chosen[row] if row < len(chosen) else -1)
+
+    def _add_token(self, logits: np.ndarray, token: int) -> None:
         position = len(self.tokens)
-        if (token := self.chosen.pop(position, -1)) < 0:
+        if token < 0:  # not chosen yet, or it failed and this will say why
             mask = None if self._constraint is None else self._mask(self._constraint)
-            token = self._sampler.choose(logits[0], self.tokens, mask)
-        likelihood = None if self._alternatives is None else logprobs(logits[0], token, self._alternatives)
+            token = self._sampler.choose(logits, self.tokens, mask)
+        likelihood = None if self._alternatives is None else logprobs(logits, token, self._alternatives)
         reason: FinishReason | None = None
         if token in self.end_tokens:
             reason, self.finished = "stop", True

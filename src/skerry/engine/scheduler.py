@@ -44,8 +44,8 @@ class Scheduler:
             self._arrivals.popleft()
         decoding, prompting = self._runnable()
         step: Step = [
-            (each, Chunk(each.tokens[-1:], each.cached, each.pages, len(each.tokens) - each.answered, each.slot or 0))
-            for each in decoding[: min(self._limits.step_outputs, self._limits.step_tokens)]
+            (r, Chunk(r.tokens[-1:], r.cached, r.page_table, len(r.tokens) - r.answered, r.slot or 0))
+            for r in decoding[: min(self._limits.step_outputs, self._limits.step_tokens)]
         ]
         if prompting:
             tokens = self._limits.step_tokens - len(step)
@@ -117,7 +117,7 @@ class Scheduler:
             if end > start:
                 end = self.prefixes.chunk_end(request, end)
                 chunk = Chunk(
-                    request.tokens[start:end], start, request.pages, max(0, end - first_output), request.slot or 0
+                    request.tokens[start:end], start, request.page_table, max(0, end - first_output), request.slot or 0
                 )
                 step.append((request, chunk))
                 tokens, outputs = tokens - (end - start), outputs - chunk.outputs

@@ -27,8 +27,9 @@ class Chat:
         shown = None if self.tool_choice == "none" else self.tools
         return model.count_chat_tokens(self.messages, shown, chat_template_kwargs=self.variables)
 
-    def stream(self, model: Model, options: GenerationOptions) -> ChatStream:
-        return model.stream_chat(
+    def streams(self, model: Model, n: int, options: GenerationOptions) -> list[ChatStream]:
+        return model.chat_streams(
+            n,
             self.messages,
             self.tools,
             tool_choice=self.tool_choice,
@@ -60,11 +61,8 @@ class Job:
         """Renders and tokenizes, which is slow. The streams are not started."""
         streams: list[Stream | ChatStream] = []
         for prompt in self.prompts:
-            for choice in range(self.choices):
-                options = self.options.copy()
-                if (seed := options.get("seed")) is not None:
-                    options["seed"] = seed + choice
-                streams.append(
-                    prompt.stream(model, options) if isinstance(prompt, Chat) else model.stream(prompt, **options)
-                )
+            if isinstance(prompt, Chat):
+                streams += prompt.streams(model, self.choices, self.options)
+            else:
+                streams += model.streams(self.choices, prompt, **self.options)
         return streams

@@ -35,6 +35,8 @@ class Metrics(Collector):
         yield CounterMetricFamily("skerry_computed_tokens", "Of prompts and answers.", now.computed_tokens)
         yield CounterMetricFamily("skerry_cached_tokens", "Of prompts, taken from the cache.", now.cached_tokens)
         yield CounterMetricFamily("skerry_generated_tokens", "Of answers.", now.generated_tokens)
+        yield CounterMetricFamily("skerry_drafted_tokens", "Guesses that steps checked.", now.drafted_tokens)
+        yield CounterMetricFamily("skerry_accepted_tokens", "Drafted tokens that were right.", now.accepted_tokens)
         yield CounterMetricFamily("skerry_preemptions", "Times that a sequence gave up its pages.", now.preemptions)
 
 

@@ -9,8 +9,7 @@ from skerry.backends.cpu.kernels.matmul import Group
 from skerry.backends.cpu.kernels.pages import Span
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.kernels.slots import Run
-from skerry.cache.layout import pages_for
-from skerry.executor import Chunk, Limits
+from skerry.executor import STEP_DRAFTS, Chunk, Limits, PageTable
 from skerry.machine import reserve
 from skerry.ops import Heads, Rotation
 
@@ -66,8 +65,10 @@ class Descriptor:
         self.spans, self.span_count = np.zeros((limits.step_tokens, len(Span.names)), np.int64), counter()
         self.threads, self.slots = threads, limits.slots
         self.runs, self.run_count = np.zeros((limits.step_tokens, len(Run.names)), np.int64), counter()
-        self._pages = reserve(4 * limits.step_tokens * pages_for(limits.context)).view(np.int32)
-        self._pages_address = self._pages.ctypes.data
+        # Recurrent operations put the inputs of drafted tokens aside, and later run those that were right.
+        self.drafts, self.draft_rows = RowSet(STEP_DRAFTS, 0), np.zeros(STEP_DRAFTS, np.int32)
+        self.kept_runs, self.kept_run_count = np.zeros((STEP_DRAFTS, len(Run.names)), np.int64), counter()
+        self._tables: list[PageTable] = []  # which the spans point into
         self.most_shared_spans = min(most_shared_spans(threads), limits.step_tokens)
         self.most_sections = -(-limits.context // SECTION_TOKENS)
         self.sections, self.span_sections = counter(), counter()
@@ -84,19 +85,22 @@ class Descriptor:
     def describe(self, chunks: Sequence[Chunk]) -> None:
         ids: list[int] = []
         output_rows: list[int] = []
-        pages: list[int] = []
+        draft_rows: list[int] = []
         spans, runs, reach = [], [], 0
-        for chunk in chunks:
-            count, own_pages = len(chunk.tokens), self._pages_address + 4 * len(pages)
+        self._tables = [PageTable.of(chunk.pages) for chunk in chunks]
+        for chunk, pages in zip(chunks, self._tables, strict=True):
+            count, own_pages = len(chunk.tokens), pages.int32.buffer_info()[0]
             for first in range(0, count, self.span_tokens):  # in the order of Span's slots
                 spans.append((len(ids) + first, min(self.span_tokens, count - first), chunk.start + first, own_pages))
-            runs.append((len(ids), count, chunk.start, chunk.slot, count))  # and of Run's
+            runs.append((len(ids), count, chunk.start, chunk.slot, count - chunk.drafted))  # and of Run's
             ids.extend(chunk.tokens)
             output_rows.extend(range(len(ids) - chunk.outputs, len(ids)))
-            pages.extend(chunk.pages[: pages_for(chunk.start + count)])
+            draft_rows.extend(range(len(ids) - chunk.drafted, len(ids)))
             reach = max(reach, chunk.start + count)
         self.ids[: len(ids)], self.output_rows[: len(output_rows)] = ids, output_rows
-        self._pages[: len(pages)], self.spans[: len(spans)] = pages, spans
+        self.spans[: len(spans)] = spans
+        if self.slots:
+            self.draft_rows[: len(draft_rows)], self.drafts.count[0] = draft_rows, len(draft_rows)
         self.runs[: len(runs)], self.run_count[0] = runs, len(runs)
         self.tokens.resize(len(ids))
         self.outputs.resize(len(output_rows))
@@ -107,3 +111,13 @@ class Descriptor:
             for rotation, table in self._turns.items():
                 table[positions] = rotation.table(positions)
             self._turns_ready += len(positions)
+
+    def describe_kept(self, chunks: Sequence[Chunk], counts: Sequence[int]) -> None:
+        """Of the latest step's drafts, so many tokens of each."""
+        first = runs = 0
+        for chunk, count in zip(chunks, counts, strict=True):
+            if count:
+                self.kept_runs[runs] = first, count, chunk.start + len(chunk.tokens) - chunk.drafted, chunk.slot, count
+                runs += 1
+            first += chunk.drafted
+        self.kept_run_count[0] = runs

@@ -10,6 +10,7 @@ from skerry.backends.cpu.descriptor import Descriptor, span_tokens
 from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import PagedCache
 from skerry.backends.cpu.pool import ExpertPool, Loan
+from skerry.backends.cpu.program import Program
 from skerry.backends.cpu.recording import Recorder
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set
@@ -69,6 +70,8 @@ class CpuExecutor:
         result = decoder.forward(recorder, blocks, self._state)
         self._result_width = result.width
         self._program, self._result = recorder.finish(result)
+        self._replay = Program(recorder.replays) if recorder.replays else None
+        self._latest: Sequence[Chunk] = ()
         self._lookups, self._sorted_choices = recorder.lookups, recorder.sorted_choices
         # A page starts with its first layer.
         pages = np.asarray(cache.slots(layers[0].cache)["cache"]) if layers else np.empty(0, np.uint8)
@@ -102,9 +105,27 @@ class CpuExecutor:
                 found = lookup.rows(chunks)
                 buffer.array(found.shape[1])[:] = found
             self._program.run(self.team, int(self._step.tokens.count[0]))
+        if self._replay:
+            self._latest = chunks
+            for chunk in chunks:
+                if chunk.drafted:
+                    self._slots.restore(chunk.slot, 0)  # until `keep_drafts`
         if self._clock:
             self._clock.count_step()
         return self._result.array(self._result_width)
+
+    def keep_drafts(self, counts: Sequence[int]) -> None:
+        if self._replay:
+            chunks, self._latest = self._latest, ()
+            if not all(0 <= count <= chunk.drafted for chunk, count in zip(chunks, counts, strict=True)):
+                raise ValueError("only drafted tokens can be kept")
+            self._step.describe_kept(chunks, counts)
+            self._replay.run(self.team, 1)
+            for chunk, count in zip(chunks, counts, strict=True):
+                firm = len(chunk.tokens) - chunk.drafted
+                for lookup, _ in self._lookups:
+                    lookup.extend(chunk.slot, chunk.tokens[firm : firm + count])
+                self._slots.restore(chunk.slot, chunk.start + firm + count)
 
     def start_clock(self) -> StageClock:
         self._clock = self._program.start_clock()
@@ -123,7 +144,7 @@ class CpuExecutor:
             self.memory.close()
             if self.pool:
                 self.pool.close()
-            del self._program, self._weights, self._step, self._result, self._state, self._lookups
+            del self._program, self._replay, self._weights, self._step, self._result, self._state, self._lookups
 
 
 def _check_sizes(blocks: tuple[Layer, ...], layers: list[Heads], group: int) -> None:

@@ -11,15 +11,16 @@ from skerry.backends.cpu.packing import PackedWeights
 from skerry.backends.cpu.paged_cache import page_bytes
 from skerry.backends.cpu.vector import best_instruction_set
 from skerry.cache.layout import PAGE_TOKENS
+from skerry.executor import STEP_DRAFTS
 from skerry.formats import FloatFormat, GroupedFormat
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
-from skerry.ops import Feedforward, Heads, Linear
+from skerry.ops import Convolution, DeltaRule, Feedforward, Heads, Linear
 from skerry.ops.attention import Index, LatentHeads
 from skerry.weights import Weight
 
 _ENCODED = 0.35  # of a row of floats, once it is int8 with scales and sums
-_PYTHON_BYTES_PER_TOKEN = 128  # its place in lists of ids and pages
+_PYTHON_BYTES_PER_TOKEN = 176  # its place in lists of ids and pages, and in the index for drafts
 
 
 def packed_bytes(weights: Iterable[Weight]) -> int:
@@ -56,6 +57,14 @@ def step_bytes_per_token(decoder: Decoder) -> int:
     for index in find(decoder.blocks, Index):
         most["chosen", index.blocks] = _row(index.blocks + 1)
     return math.ceil(4 * (4 * _row(decoder.state_width) + sum(most.values())))
+
+
+def draft_bytes(decoder: Decoder) -> int:
+    """The inputs of drafted tokens, which recurrent operations put aside."""
+    widths = [convolution.state.shape[1] for convolution in find(decoder.blocks, Convolution)]
+    for rule in find(decoder.blocks, DeltaRule):
+        widths += [*rule.widths, rule.decay_bias.size, rule.state.shape[0]]
+    return 4 * STEP_DRAFTS * sum(map(_row, widths))
 
 
 def _feedforward_floats(feedforward: Feedforward) -> float:

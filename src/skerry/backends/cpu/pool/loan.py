@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skerry.backends.cpu.pool.pool import ExpertPool
-from skerry.cache.layout import pages_for
+from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.executor import LOGITS_HELD, Chunk, Limits
 
 
@@ -19,7 +19,8 @@ class Loan:
         self._lend(self._used)
 
     def before_step(self, chunks: Sequence[Chunk]) -> None:
-        page = max(max(chunk.pages[: pages_for(chunk.start + len(chunk.tokens))]) for chunk in chunks)
+        written = (c.pages[c.start // PAGE_TOKENS : pages_for(c.start + len(c.tokens))] for c in chunks)
+        page = max(map(max, written))
         self._use(page + 1, sum(len(chunk.tokens) for chunk in chunks), sum(chunk.outputs for chunk in chunks))
 
     def before_writing(self, page: int) -> None:

@@ -29,6 +29,7 @@ class Tape:
         self._calls: list[Call | Guard | HostCall | RowPass] = []
         self.sorted_choices: list[tuple[int, RowSet]] = []  # of each layer with experts, after their number
         self.states: list[np.ndarray] = []  # uint8 [slots, bytes] for each recurrent operation
+        self.replays: list[Call] = []  # which bring the states up to the drafted tokens that were right
         self.lookups: list[tuple[NgramLookup, Buffer]] = []  # each fills its buffer before a step's native call
 
     def input(self, width: int) -> Tensor:
