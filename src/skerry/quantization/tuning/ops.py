@@ -1,6 +1,7 @@
 """The torch backend's operations over placed matrices, with each device's experts in one grouped product."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ from skerry.executor import Chunk
 from skerry.formats import GroupedFormat
 from skerry.ops import Feedforward, Linear, Routes
 from skerry.quantization.tuning.matrices import Matrices
+from skerry.quantization.tuning.visits import Visits
 from skerry.weights import Part
 
-_ROW_MULTIPLE = 32  # of an expert's tokens: the CPU's library compiles a product for each new shape
 _ALIGNMENT = 8  # `grouped_mm` takes only rows of whole 16 bytes
 
 
@@ -26,34 +27,21 @@ class GroupedOps(TorchOps):
         self._shards = matrices.shards
 
     def experts(self, x: Tensor, routes: Routes[Tensor], experts: Feedforward) -> Tensor:
-        chosen = routes.experts.flatten().long()
-        counts = chosen.bincount(minlength=routes.routing.experts)
-        sizes = (counts + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE * _ROW_MULTIPLE
-        gaps, order = sizes - counts, chosen.argsort(stable=True)
-        places = torch.arange(len(order), device=self.device) + (gaps.cumsum(0) - gaps)[chosen[order]]
-        # Each row is one token's visit to one expert. Those that fill a gap repeat the first token, with no weight.
-        tokens = order.new_zeros(int(sizes.sum())).index_copy(0, places, order // routes.routing.active)
-        shares = x.new_zeros(len(tokens)).index_copy(0, places, routes.weights.flatten()[order])
-
         shards = self._shards[experts.gate.weight]
-        runs = sizes.split([len(shard) for shard in shards])
-        lengths = [int(run.sum()) for run in runs]
-        work = zip(shards, runs, tokens.split(lengths), shares.split(lengths), strict=True)
+        runs = [range(*pair) for pair in pairwise(accumulate(map(len, shards), initial=0))]
+        # Laying out the visits waits for each device, so it comes first. Then they all compute at once.
+        visits = [Visits.of(routes.experts.to(shard.device), run) for shard, run in zip(shards, runs, strict=True)]
         sums = [
-            self._shard_sum(x.to(shard.device), experts, index, *(item.to(shard.device) for item in rows))
-            for index, (shard, *rows) in enumerate(work)
-            if lengths[index]
+            own.weighted_sums(self._outputs(own.copies(x.to(shard)), own.sizes, experts, index, run), routes.weights)
+            for index, (shard, run, own) in enumerate(zip(shards, runs, visits, strict=True))
+            if len(own.rows)
         ]
-        first, *others = (total.to(self.device) for total in sums)  # only now, so that the devices work at once
+        first, *others = (total.to(x) for total in sums)
         return sum(others, first)
 
-    def _shard_sum(
-        self, x: Tensor, experts: Feedforward, shard: int, sizes: Tensor, tokens: Tensor, shares: Tensor
-    ) -> Tensor:
-        """For each token, the weighted sum of those of its experts that the shard holds."""
-        shards = self._shards[experts.gate.weight]
-        first = sum(len(earlier) for earlier in shards[:shard])
-        own, ends = slice(first, first + len(sizes)), sizes.cumsum(0).int()
+    def _outputs(self, rows: Tensor, sizes: Tensor, experts: Feedforward, shard: int, run: range) -> Tensor:
+        """What a shard's experts make of their rows, of which each has its size."""
+        own, ends = slice(run.start, run.stop), sizes.cumsum(0).int()
 
         def product(rows: Tensor, layer: Linear) -> Tensor:
             parts = layer.weight.parts
@@ -66,10 +54,8 @@ class GroupedOps(TorchOps):
                 y = y + self.weights.floats(layer.bias, (own,)).to(y).repeat_interleave(sizes, 0, output_size=len(y))
             return y if layer.scale == 1 else y * layer.scale
 
-        rows = x.to(shards[shard].dtype).index_select(0, tokens)
-        inner = activated(product(rows, experts.gate), product(rows, experts.up), experts.activation)
-        outputs = product(inner, experts.down)
-        return torch.zeros_like(x).index_add_(0, tokens, outputs * shares[:, None])
+        gate, up = product(rows, experts.gate), product(rows, experts.up)
+        return product(activated(gate, up, experts.activation), experts.down)
 
     def _product(self, x: Tensor, layer: Linear, *expert: int) -> Tensor:
         (matrix,) = self._shards[layer.weight]
