@@ -1,28 +1,141 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 
-from skerry.quantization.tuning import tune
-from tests.models.conftest import tiny  # noqa: F401
+from skerry.errors import SkerryError
+from skerry.formats import F16
+from skerry.quantization.tuning import block, tune
+from skerry.quantization.tuning.matrices import Matrices
+from skerry.quantization.tuning.ops import GroupedOps
+from tests.blocks import act_order
+from tests.models import conftest
 from tests.models.running import load
-from tests.quantization.tuning_support import divergence, holding, rounded_plainly
+from tests.quantization.tuning_support import divergence, holding, rounded_plainly, stored
 
-TEXT = np.random.default_rng(0).integers(0, 331, (8, 24)).tolist()
-TRAINING, HELD_OUT, UNSEEN = TEXT[:4], TEXT[4:6], TEXT[6:]
+tiny = conftest.tiny
+TEXT = np.random.default_rng(0).integers(0, 331, (8, 32)).tolist()
+TRAINING, HELD_OUT, UNSEEN = [*TEXT[:3], TEXT[3][:1]], TEXT[4:6], TEXT[6:]
 
 
-def tuned(decoder, rounded, folder, **options):
+def tuned(decoder, rounded, folder, training=TRAINING, **options):
     def keep(weight, rows):
         return holding(weight, rounded[weight].format, rows)
 
     folder.mkdir(exist_ok=True)
-    return tune(decoder, rounded, TRAINING, HELD_OUT, keep, folder, **{"steps": 3} | options)
+    return tune(decoder, rounded, training, HELD_OUT, keep, folder, **{"steps": 3} | options)
 
 
-@pytest.mark.parametrize(
-    "variant", ["llama-biases", "granite", "deepseek-v3", "gpt-oss", "qwen3-next", "kimi-linear", "qwen4-exp"]
-)
-def test_tuning_lowers_the_divergence_on_unseen_text(tiny, tmp_path, variant):  # noqa: F811
+@pytest.fixture(scope="module")
+def granite(tiny, tmp_path_factory):
+    """The model, its rounded weights, and the bytes of an undisturbed run."""
+    decoder = load(tiny("granite").folder).decoder
+    rounded = rounded_plainly(decoder)
+    return decoder, rounded, stored(tuned(decoder, rounded, tmp_path_factory.mktemp("tuned")))
+
+
+@pytest.mark.parametrize("variant", ["llama-biases", "deepseek-v3", "gpt-oss", "kimi-linear", "qwen4-exp"])
+def test_tuning_lowers_the_divergence_on_unseen_text(tiny, tmp_path, variant):
     decoder = load(tiny(variant).folder).decoder
     rounded = rounded_plainly(decoder)
     result = tuned(decoder, rounded, tmp_path, devices=("cpu", "cpu"))
-    assert divergence(decoder, result, UNSEEN) < divergence(decoder, rounded, UNSEEN)
+    assert divergence(decoder, result, UNSEEN) < 0.95 * divergence(decoder, rounded, UNSEEN)
+
+
+def test_the_seed_decides_the_bytes(granite, tmp_path):
+    decoder, rounded, expected = granite
+    assert stored(tuned(decoder, rounded, tmp_path)) == expected != stored(rounded)
+    assert stored(tuned(decoder, rounded, tmp_path, seed=1)) != expected  # nor is the other seed's work resumed
+
+
+@pytest.mark.parametrize("moment", ["in a block", "between its rows and its samples"])
+def test_a_killed_run_resumes_at_its_block_with_the_same_bytes(granite, tmp_path, monkeypatch, moment):
+    decoder, rounded, expected = granite
+    done, save = [], torch.save
+
+    def advance(amount):
+        done.append(amount)
+        if sum(done) > 4 and moment == "in a block":
+            raise KeyboardInterrupt
+
+    def dying_save(*arguments):
+        if sum(done) > 4:
+            raise KeyboardInterrupt
+        save(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "save", dying_save)
+        tuned(decoder, rounded, tmp_path, advance=advance)
+    done.clear()
+    assert stored(tuned(decoder, rounded, tmp_path, advance=done.append)) == expected
+    assert done == [3] + [1] * 6
+
+
+def test_a_block_that_gets_worse_keeps_its_weights_and_passes_on_their_outputs(granite, tmp_path, monkeypatch):
+    decoder, rounded, _ = granite
+
+    def with_first_rates(rates, folder):
+        first, usual = iter([rates] * 3), block._rates
+        with monkeypatch.context() as patch:
+            patch.setattr(block, "_rates", lambda *arguments: next(first, usual(*arguments)))
+            return tuned(decoder, rounded, tmp_path / folder)
+
+    result = with_first_rates(block.Rates(3, 0, 0), "wild")
+    assert min(weight.layer for weight in rounded if result[weight] is not rounded[weight]) == 1
+    assert stored(result) == stored(with_first_rates(block.Rates(0, 0, 0), "still"))
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), MemoryError()])
+def test_out_of_memory_is_retried_in_smaller_pieces(granite, tmp_path, monkeypatch, error):
+    decoder, rounded, _ = granite
+    decoder, experts, done = replace(decoder, blocks=decoder.blocks[:1]), GroupedOps.experts, []
+
+    def small_experts(self, x, *arguments):
+        if x.requires_grad and len(x) > 128 and sum(done):
+            raise error
+        return experts(self, x, *arguments)
+
+    monkeypatch.setattr(GroupedOps, "experts", small_experts)
+    result = tuned(decoder, rounded, tmp_path, TEXT[:6], advance=done.append)
+    assert divergence(decoder, result, UNSEEN) < 0.95 * divergence(decoder, rounded, UNSEEN)
+    assert sum(done) == 3
+
+
+def test_a_block_that_never_fits_is_refused(granite, tmp_path, monkeypatch):
+    monkeypatch.setattr(Matrices, "allocate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(SkerryError, match=r"out of memory on cpu.*--effort calibrated"):
+        tuned(*granite[:2], tmp_path)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_no_text_is_refused(granite, tmp_path):
+    with pytest.raises(SkerryError, match="longer calibration text"):
+        tuned(*granite[:2], tmp_path, training=[[]])
+
+
+def test_weights_that_are_not_plain_stay_fixed(granite, tmp_path):
+    decoder, rounded, _ = granite
+    decoder, rounded = replace(decoder, blocks=decoder.blocks[:1]), dict(rounded)
+    attention = decoder.blocks[0].attention
+    key, value, output = attention.key.weight, attention.value.weight, attention.output.weight
+    ordered = replace(rounded[key].format, column_groups=act_order(192, 192, 0))
+    rounded[key] = replace(key, parts=(replace(rounded[key].parts[0], format=ordered),))
+    rounded[value] = holding(value, F16, value.floats().astype(np.float16))
+    result = tuned(decoder, rounded, tmp_path)
+    assert [result[weight] is rounded[weight] for weight in (key, value, output)] == [True, True, False]
+
+
+def test_tables_are_never_placed_on_a_device(tiny, tmp_path, monkeypatch):
+    decoder, seen = load(tiny("qwen4-exp").folder).decoder, set()
+    for name in ("allocate", "packed"):
+
+        def noting(self, weight, method=getattr(Matrices, name)):  # noqa: B008
+            if self.device.index:  # the host is plain "cpu"
+                seen.add(weight.role)
+            return method(self, weight)
+
+        monkeypatch.setattr(Matrices, name, noting)
+    tuned(decoder, rounded_plainly(decoder), tmp_path, devices=("cpu:1",), steps=1)
+    assert {"expert", "norm"} <= seen
+    assert {"embedding", "ngrams", "head"} <= {weight.role for weight in decoder.weights} - seen

@@ -10,7 +10,7 @@ from skerry.backends.torch.weights import TorchWeights
 from skerry.executor import Chunk
 from skerry.formats import F16, GroupedFormat, grouped_rows
 from skerry.layers.rebuilding import with_weights
-from skerry.weights.parts import Derived
+from skerry.weights.parts import Derived, row_count
 
 
 def holding(weight, format, rows):
@@ -31,6 +31,10 @@ def rounded_plainly(decoder):
     roles = ("attention", "expert", "shared_expert", "mlp")
     wanted = [w for w in decoder.weights if w.role in roles and len(w.shape) > 1 and "bias" not in w.name]
     return {weight: rounded(weight) for weight in wanted if weight.shape[-1] % 16 == 0}
+
+
+def stored(weights):
+    return {key.name: kept.parts[0].rows(0, row_count(kept.parts[0])).tobytes() for key, kept in weights.items()}
 
 
 def logits(decoder, sequences):

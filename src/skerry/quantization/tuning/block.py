@@ -1,6 +1,5 @@
 """Tuning one block: it takes the quantized model's inputs, and aims at the source model's outputs."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,18 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skerry.layers.decoder import Layer, find
+from skerry.layers.decoder import Head, Layer, find
 from skerry.layers.rebuilding import with_weights
-from skerry.ops import Linear
 from skerry.quantization.tuning.forms import tunable_format
 from skerry.quantization.tuning.matrices import Matrices, stored_matrices
+from skerry.quantization.tuning.objective import Objective, objective_before
 from skerry.quantization.tuning.ops import GroupedOps
-from skerry.quantization.tuning.quantizer import FakeQuantizer, Rates
-from skerry.quantization.tuning.samples import Sample, batches, shuffled_forever, token_count
+from skerry.quantization.tuning.quantizer import SLAB_WEIGHTS, FakeQuantizer, Rates
+from skerry.quantization.tuning.samples import Sample, batches, step_batches
 from skerry.weights import Weight
 
-_STEP_TOKENS = 1024
-_CACHED_WEIGHTS = 1 << 17  # a slab that a CPU's thread keeps in its cache
+_GAIN_REACH = 0.2  # how far all the steps together can move a scale, for a block whose own error is 1
+_OFFSET_REACH = 0.62  # in codes. A code changes at 0.5, so only if nearly all of its gradients agree
+_LONGEST_OFFSET_STEP = 0.04  # a few steps agree by chance
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Pieces:
     """The most that a device works on at once."""
 
     tokens: int = 2048  # but always a whole sequence
-    weights: int = 1 << 26
+    weights: int = SLAB_WEIGHTS
 
     def halved(self) -> "Pieces":
         return Pieces(self.tokens // 2, self.weights // 2)
@@ -45,43 +45,56 @@ class Tuned:
 @dataclass(frozen=True)
 class BlockTuner:
     block: Layer
+    head: Head | None  # if it follows this block
     rounded: Mapping[Weight, Weight]
     devices: Sequence[torch.device]
     pieces: Pieces
 
     def tune(
-        self, training: Sequence[Sample], held_out: Sequence[Sample], steps: int, seed: int, stepped: Callable[[], None]
+        self,
+        training: Sequence[Sample],
+        held_out: Sequence[Sample],
+        steps: int,
+        seed: int,
+        reach: Callable[[int], None],
     ) -> Tuned:
+        """`reach` is told how many steps are done."""
+        inputs = held_out
         training, held_out = self._with_targets(training, held_out)
+        objective = objective_before(self.head, training, seed) if self.head else Objective()
         block, matrices = with_weights(self.block, self.rounded), Matrices(self.devices)
-        quantizers = self._quantizers(matrices)
-        _place_rest(block, matrices)
-        untuned = self._advanced(block, matrices, held_out)
-        before = _mean_error(untuned)
+        by_weight = self._quantizers(matrices)
+        quantizers = [quantizer for shards in by_weight.values() for quantizer in shards]
+        matrices.place_rest(block)
 
-        endless = shuffled_forever(training, torch.Generator().manual_seed(seed))
-        for step, batch in zip(range(steps), batches(endless, min(_STEP_TOKENS, token_count(training))), strict=False):
+        def judged() -> tuple[float, list[Sample]]:
+            outputs = self._advanced(block, matrices, held_out)
+            return objective.mean(outputs), outputs
+
+        before, untuned = judged()
+        coarseness = _own_error(inputs, untuned)
+        for step, batch in enumerate(step_batches(training, steps, seed)):
             if quantizers:
-                self._find_gradients(block, matrices, batch)
-            for quantizer in itertools.chain(*quantizers.values()):
-                quantizer.descend(_rates(step, steps, before))
-            stepped()
+                self._find_gradients(block, matrices, objective, batch)
+            rates = _rates(step, steps, coarseness)
+            for quantizer in quantizers:
+                quantizer.descend(rates)
+            reach(step + 1)
 
-        judged = self._advanced(block, matrices, held_out)
-        if (after := _mean_error(judged)) < before:
-            rows = {
-                weight: np.concatenate([shard.stored() for shard in shards]) for weight, shards in quantizers.items()
-            }
-            return Tuned(rows, self._advanced(block, matrices, training), judged, before, after)
-        quantizers.clear()
-        matrices.shards.clear()
-        _place_rest(block, matrices)
-        return Tuned({}, self._advanced(block, matrices, training), untuned, before, after)
+        after, outputs = judged()
+        rows = {}
+        if after < before:
+            rows = {weight: np.concatenate([each.stored() for each in shards]) for weight, shards in by_weight.items()}
+        else:
+            outputs = untuned
+            for quantizer in quantizers:
+                quantizer.reset()
+        return Tuned(rows, self._advanced(block, matrices, training), outputs, before, after)
 
     def _with_targets(self, *groups: Sequence[Sample]) -> list[list[Sample]]:
         """The samples with their source states carried past the block."""
         matrices = Matrices(self.devices)
-        _place_rest(self.block, matrices)
+        matrices.place_rest(self.block)
         return [
             [replace(sample, source=x) for sample, x in self._outputs(self.block, matrices, group, lambda s: s.source)]
             for group in groups
@@ -107,34 +120,27 @@ class BlockTuner:
             if (weight := self.rounded.get(source)) and len(weight.shape) > 1 and (format := tunable_format(weight)):
                 for run, shard in matrices.allocate(weight):
                     stored = np.concatenate([rows for _, rows in stored_matrices(weight, run)])
-                    slab = _CACHED_WEIGHTS * torch.get_num_threads() if shard.is_cpu else self.pieces.weights
-                    quantizers.setdefault(source, []).append(
-                        FakeQuantizer(format, stored, shard.requires_grad_(), slab)
-                    )
+                    quantizer = FakeQuantizer(format, stored, shard.requires_grad_(), self.pieces.weights)
+                    quantizers.setdefault(source, []).append(quantizer)
         return quantizers
 
-    def _find_gradients(self, block: Layer, matrices: Matrices, batch: Sequence[Sample]) -> None:
+    def _find_gradients(self, block: Layer, matrices: Matrices, objective: Objective, batch: Sequence[Sample]) -> None:
         for piece in batches(batch, self.pieces.tokens):
             ops = GroupedOps(matrices, [sample.tokens for sample in piece])
             outputs = block.forward(ops, torch.cat([sample.quantized for sample in piece]).to(ops.device))
-            _errors(outputs, torch.cat([sample.source for sample in piece]).to(ops.device)).sum().backward()
+            objective.costs(outputs, torch.cat([sample.source for sample in piece]).to(ops.device)).sum().backward()
 
 
-def _place_rest(block: Layer, matrices: Matrices) -> None:
-    for linear in find(block, Linear):
-        if linear.weight not in matrices.shards:
-            matrices.place(linear.weight)
+def _own_error(inputs: Sequence[Sample], outputs: Sequence[Sample]) -> float:
+    """The error in what the block adds to a token's state, as a share of what it should add."""
+    shares = []
+    for before, after in zip(inputs, outputs, strict=True):
+        added = after.source - before.source
+        shares.append((after.quantized - before.quantized - added).norm(dim=-1) / added.norm(dim=-1))
+    return float(torch.cat(shares).nan_to_num().median().clamp(max=1))
 
 
-def _rates(step: int, steps: int, error: float) -> Rates:
-    left = 2 * (1 - step / steps) / steps
-    return Rates(offsets=min(0.6 * left, 0.04), gains=0.02 * left, row_gains=0.02 * left)
-
-
-def _errors(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Each token's, as a share of its own size: the next norm divides by that, and a few tokens are huge."""
-    return (outputs - targets).square().sum(-1) / targets.square().sum(-1).clamp(min=1e-30)
-
-
-def _mean_error(samples: Sequence[Sample]) -> float:
-    return float(torch.cat([_errors(sample.quantized, sample.source) for sample in samples]).mean())
+def _rates(step: int, steps: int, coarseness: float) -> Rates:
+    share = 2 * (steps - step) / (steps * (steps + 1))  # falls in a line, and sums to 1
+    gains = _GAIN_REACH * coarseness * share
+    return Rates(offsets=min(_OFFSET_REACH * share, _LONGEST_OFFSET_STEP), gains=gains, row_gains=gains / 2)

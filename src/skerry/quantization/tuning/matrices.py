@@ -11,6 +11,8 @@ from torch import Tensor
 from skerry.backends.torch.weights import Index, TorchWeights
 from skerry.formats import Format
 from skerry.formats.codec import dequantize_with
+from skerry.layers.decoder import Layer, find
+from skerry.ops import Linear
 from skerry.weights import Weight
 
 
@@ -43,6 +45,12 @@ class Matrices(TorchWeights):
         shapes = [(len(run), *weight.shape[1:]) for run in runs] if len(runs) > 1 else [weight.shape]
         self.shards[weight] = [torch.empty(s, dtype=dtype, device=d) for s, d in zip(shapes, devices, strict=True)]
         return list(zip(runs, self.shards[weight], strict=True))
+
+    def place_rest(self, layer: Layer) -> None:
+        """Decode each of the layer's linear weights that has no room yet."""
+        for linear in find(layer, Linear):
+            if linear.weight not in self.shards:
+                self.place(linear.weight)
 
     def place(self, weight: Weight) -> None:
         for run, shard in self.allocate(weight):

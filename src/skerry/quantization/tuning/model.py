@@ -3,11 +3,14 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.backends import cuda
+from torch.utils import deterministic
 
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder
@@ -18,7 +21,8 @@ from skerry.quantization.tuning.samples import Sample, embedded
 from skerry.weights import Weight
 
 STEPS = 32  # for each block
-_RETRIES = 5
+_FEWEST_TOKENS = 128
+_HOST_IS_FULL = "DefaultCPUAllocator"  # in a plain RuntimeError
 
 
 def tune(
@@ -49,47 +53,66 @@ def tune(
     journal = Journal(folder, recipe, decoder.weights)
     result = {**rounded, **{weight: keep(weight, rows) for weight, rows in journal.tuned_rows()}}
     advance(journal.blocks * steps)
-    pieces, places = Pieces(), [torch.device(device) for device in devices]
-
-    def tune_block(index: int) -> Tuned:
-        nonlocal pieces
-        for _ in range(_RETRIES):
-            tuner = BlockTuner(decoder.blocks[index], rounded, places, pieces)
-            try:
-                return tuner.tune(
-                    journal.samples[: len(training)],
-                    journal.samples[len(training) :],
-                    steps,
-                    seed + index,
-                    lambda: None,
-                )
-            except torch.OutOfMemoryError:
-                pieces = pieces.halved()
-        raise SkerryError(
-            f"Block {index} does not fit in the memory of {', '.join(devices)} for tuning. Give more devices, "
-            "or use --effort calibrated."
-        )
-
-    with _threads(threads):
+    pieces = Pieces()
+    with _repeatable(threads):
         if not journal.blocks:
             states = (embedded(embedding, texts) for embedding in (decoder.embed, with_weights(decoder.embed, rounded)))
             journal.samples = list(map(Sample, texts, *states))
         for index in range(journal.blocks, len(decoder.blocks)):
-            tuned = tune_block(index)
+            head = decoder.head if index == len(decoder.blocks) - 1 else None
+            tuner = BlockTuner(decoder.blocks[index], head, rounded, list(map(torch.device, devices)), pieces)
+            samples = journal.samples[: len(training)], journal.samples[len(training) :]
+            tuned, pieces = _within_memory(tuner, *samples, steps, seed + index, advance)
             logging.getLogger("skerry").debug(
                 f"Block {index}: held-out error {tuned.error_before:.4g} before tuning, {tuned.error_after:.4g} after."
             )
             journal.finish_block(tuned.rows, tuned.training + tuned.held_out)
             result |= {weight: keep(weight, rows) for weight, rows in tuned.rows.items()}
-            advance(steps)
+            del tuned, samples
     return result
 
 
+def _within_memory(
+    tuner: BlockTuner,
+    training: Sequence[Sample],
+    held_out: Sequence[Sample],
+    steps: int,
+    seed: int,
+    advance: Callable[[int], None],
+) -> tuple[Tuned, Pieces]:
+    """Starts the block again in smaller pieces for as long as memory runs out. Also gives the size that fitted."""
+    reported = 0
+
+    def reach(step: int) -> None:
+        nonlocal reported
+        advance(max(step - reported, 0))
+        reported = max(step, reported)
+
+    while True:
+        try:
+            return tuner.tune(training, held_out, steps, seed, reach), tuner.pieces
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and _HOST_IS_FULL not in str(error):
+                raise
+        if tuner.pieces.tokens <= _FEWEST_TOKENS:
+            raise SkerryError(
+                f"Tuning ran out of memory on {', '.join(map(str, tuner.devices))}, even in its smallest pieces. It "
+                "needs about 10 bytes for each weight of a block. Give more devices with --device, or use --effort "
+                "calibrated."
+            )
+        tuner = replace(tuner, pieces=tuner.pieces.halved())
+
+
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
+def _repeatable(threads: int) -> Iterator[None]:
+    """Torch's settings are the process's, so they are put back."""
+    with ExitStack() as undo, torch.enable_grad():
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        undo.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
+        undo.callback(cuda.enable_mem_efficient_sdp, cuda.mem_efficient_sdp_enabled())
+        torch.set_num_threads(threads)
+        torch.set_deterministic_debug_mode("warn")
+        deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        cuda.enable_mem_efficient_sdp(False)  # its backward pass adds in any order
         yield
-    finally:
-        torch.set_num_threads(before)

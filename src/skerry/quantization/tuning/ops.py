@@ -12,6 +12,7 @@ from skerry.backends.torch.ops.products import activated, rounded_input
 from skerry.executor import Chunk
 from skerry.formats import GroupedFormat
 from skerry.ops import Feedforward, Linear, Routes
+from skerry.quantization.tuning.delta import recall_in_runs
 from skerry.quantization.tuning.matrices import Matrices
 from skerry.quantization.tuning.visits import Visits
 from skerry.weights import Part
@@ -63,6 +64,9 @@ class GroupedOps(TorchOps):
         if layer.bias:
             y = y + self.weights.floats(layer.bias)
         return y if layer.scale == 1 else y * layer.scale
+
+    def _recall(self, state: Tensor, *terms: Tensor) -> tuple[Tensor, Tensor]:
+        return recall_in_runs(state, *terms)
 
 
 def _as_input(x: Tensor, part: Part) -> Tensor:

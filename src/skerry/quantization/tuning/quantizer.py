@@ -10,6 +10,9 @@ from torch.nn.functional import pad
 
 from skerry.quantization.tuning.forms import Form, Tunable, read_form, written_form
 
+SLAB_WEIGHTS = 1 << 26
+_CACHED_WEIGHTS = 1 << 18  # for each of a CPU's threads
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -27,8 +30,10 @@ class FakeQuantizer:
     copy of the weights, and on a CPU a slab stays in the cache for all of its passes.
     """
 
-    def __init__(self, format: Tunable, stored: np.ndarray, values: Tensor, slab_weights: int) -> None:
+    def __init__(self, format: Tunable, stored: np.ndarray, values: Tensor, slab_weights: int = SLAB_WEIGHTS) -> None:
         """`stored` is uint8 [rows, row bytes]. `values`, which holds as many rows, is filled in."""
+        if values.is_cpu:
+            slab_weights = min(slab_weights, _CACHED_WEIGHTS * torch.get_num_threads())
         self._values, self._slab_rows = values, max(1, slab_weights // values.shape[-1])
         pieces = np.split(stored, range(self._slab_rows, len(stored), self._slab_rows))
         self._slabs = [_Slab(format, *pair) for pair in zip(pieces, self._cut(values), strict=True)]
@@ -38,6 +43,11 @@ class FakeQuantizer:
             for slab, gradient in zip(self._slabs, self._cut(self._values.grad), strict=True):
                 slab.descend(gradient, rates)
             self._values.grad = None
+
+    def reset(self) -> None:
+        """Go back to the rows as they were given."""
+        for slab in self._slabs:
+            slab.reset()
 
     def stored(self) -> np.ndarray:
         return np.concatenate([slab.stored() for slab in self._slabs])
@@ -49,7 +59,10 @@ class FakeQuantizer:
 class _Slab:
     def __init__(self, format: Tunable, stored: np.ndarray, values: Tensor) -> None:
         self._format, self._stored, self._values = format, stored, values
-        self._start = start = read_form(format, stored, values.device)  # its codes gather the rounding offsets
+        self.reset()
+
+    def reset(self) -> None:
+        self._start = start = read_form(self._format, self._stored, self._values.device)  # its codes gather offsets
         self._gains, self._row_gains = _Adam(start.d), _Adam(start.d[:, :1])
         self._min_gains = _Adam(start.d)
         self._show(self._rounded())

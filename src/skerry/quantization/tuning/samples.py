@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from skerry.backends.torch.ops import TorchOps
 from skerry.backends.torch.weights import TorchWeights
 from skerry.executor import Chunk
 from skerry.layers.decoder import Embedding
+
+_STEP_TOKENS = 1024  # at the least
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def batches(samples: Iterable[Sample], tokens: int) -> Iterator[list[Sample]]:
     """Runs of samples of at most so many tokens, or of one sample."""
     batch: list[Sample] = []
     for sample in samples:
-        if batch and token_count([*batch, sample]) > tokens:
+        if batch and _token_count([*batch, sample]) > tokens:
             yield batch
             batch = []
         batch.append(sample)
@@ -38,10 +41,13 @@ def batches(samples: Iterable[Sample], tokens: int) -> Iterator[list[Sample]]:
         yield batch
 
 
-def shuffled_forever(samples: Sequence[Sample], generator: torch.Generator) -> Iterator[Sample]:
-    while True:
-        yield from (samples[index] for index in torch.randperm(len(samples), generator=generator).tolist())
+def step_batches(samples: Sequence[Sample], steps: int, seed: int) -> Iterator[list[Sample]]:
+    """A batch for each step. Together they go through all of the samples about once, or more often if they are few."""
+    generator, total = torch.Generator().manual_seed(seed), _token_count(samples)
+    orders = (torch.randperm(len(samples), generator=generator).tolist() for _ in count())
+    endless = (samples[index] for order in orders for index in order)
+    return islice(batches(endless, max(total // steps, min(_STEP_TOKENS, total))), steps)
 
 
-def token_count(samples: Iterable[Sample]) -> int:
+def _token_count(samples: Iterable[Sample]) -> int:
     return sum(len(sample.tokens) for sample in samples)

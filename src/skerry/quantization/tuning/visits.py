@@ -38,13 +38,13 @@ class Visits:
 
     def copies(self, x: Tensor) -> Tensor:
         """Each row's token."""
-        rows: Tensor = _Transfer.apply(x, self._copies, self._sums)
+        rows: Tensor = _Transfer.apply(x, self._copies, self._sums)  # type: ignore[no-untyped-call]
         return rows
 
     def weighted_sums(self, rows: Tensor, weights: Tensor) -> Tensor:
         """For each token, the sum of its rows. `weights` is [tokens, active]."""
         shares = (weights.to(rows.device).flatten()[self.choices] * self.is_real).to(rows.dtype)
-        sums: Tensor = _Transfer.apply(rows * shares[:, None], self._sums, self._copies)
+        sums: Tensor = _Transfer.apply(rows * shares[:, None], self._sums, self._copies)  # type: ignore[no-untyped-call]
         return sums
 
     def _copies(self, x: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Visits:
 
 
 class _Transfer(torch.autograd.Function):
-    """A linear map with its transpose. Both gather, where autograd's would scatter: slowly, and on a GPU in any order."""
+    """A linear map with its transpose. Both gather, where autograd would scatter, which is slow."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, function: Any, transpose: Any) -> Any:

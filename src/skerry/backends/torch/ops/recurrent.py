@@ -28,17 +28,27 @@ class RecurrentOps(Step):
         queries, keys = (_unit(x.unflatten(1, (-1, 1, key_size)))[:, shared] for x in (queries, keys))
         values = values.unflatten(1, (heads, 1, -1))  # like queries and keys, a row for each token and head
         lengths = softplus(decays + self.weights.floats(rule.decay_bias).flatten()).unflatten(1, (heads, -1, 1))
-        kept = (self.weights.floats(rule.rate).view(heads, 1, 1) * lengths).exp()
-        shares = strengths.sigmoid()[..., None, None]
-        outputs: list[Tensor] = []
-        for chunk in self.chunks:
-            state = self.states.read(rule.state, chunk)
-            for token in range(len(outputs), len(outputs) + len(chunk.tokens)):
-                state = state * kept[token]
-                state = state + keys[token].mT * (shares[token] * (values[token] - keys[token] @ state))
-                outputs.append(queries[token] @ state * key_size**-0.5)
+        logarithms = self.weights.floats(rule.rate).view(heads, 1, 1) * lengths
+        terms = (
+            x.split(self.lengths) for x in (queries, keys, values, logarithms, strengths.sigmoid()[..., None, None])
+        )
+        outputs = []
+        for chunk, *own in zip(self.chunks, *terms, strict=True):
+            recalled, state = self._recall(self.states.read(rule.state, chunk), *own)
             self.states.write(rule.state, chunk, state)
-        return torch.stack(outputs).flatten(1)
+            outputs.append(recalled)
+        return torch.cat(outputs).flatten(1) * float(key_size**-0.5)
+
+    def _recall(
+        self, state: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What each token of a sequence reads, and the state after the last."""
+        outputs = []
+        for query, key, value, kept, share in zip(queries, keys, values, log_decays.exp(), shares, strict=True):
+            state = state * kept
+            state = state + key.mT * (share * (value - key @ state))
+            outputs.append(query @ state)
+        return torch.stack(outputs), state
 
 
 def _unit(x: Tensor) -> Tensor:
