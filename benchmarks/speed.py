@@ -1,102 +1,43 @@
 """Time Skerry beside llama.cpp and its forks, on one GGUF file with the same threads.
 
-    python benchmarks/speed.py model.gguf path/to/llama-bench [more/llama-bench ...] [--workloads all]
+    python benchmarks/speed.py model.gguf path/to/llama-bench [more/llama-bench ...] [--json out.json] [--chart out.png]
 
-Each round times Skerry and then each peer, so a noisy machine affects all alike. Figures are medians over the rounds.
-Decoding is timed without speculation, which speculation.py reports.
+Each peer's settings are searched on short trials. Then each round times Skerry and each peer, so a noisy machine
+affects all alike. Figures are medians over the rounds. Decoding is timed without speculation: see speculation.py.
 """
 
 import argparse
-import os
+import json
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from collections import defaultdict
-from dataclasses import astuple, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from unittest import mock
 
-from speed_peers import Peer, PeerError, repetitions
+from speed_overheads import SAMPLINGS, sampling_row, start_up_rows
+from speed_peers import Peer
+from speed_race import Race, Row, log, median_rate
 
 import skerry
-from skerry.api.benchmarking import Workload, tokens_per_second, warm_up
-from skerry.api.capacity import size_text
+from skerry.api.benchmarking import Workload, check_length
 from skerry.api.inspection import Inspection, inspect
-from skerry.backends.cpu.ceilings import Ceilings, measure_ceilings
+from skerry.backends.cpu.ceilings import Ceilings, MemoryProbe, measure_ceilings
+from skerry.backends.cpu.vector import best_instruction_set
 from skerry.checkpoints import open_checkpoint
 from skerry.cli.reports import show_table
-from skerry.engine import Sampler
+from skerry.progress import counted
 
-WORKLOADS = {
-    "prompt": Workload("prompt", 512),
-    "decode": Workload("generate", 128),
-    "short-prompt": Workload("prompt", 29),
-    "long-prompt": Workload("prompt", 4096),
-    "deep-decode": Workload("generate", 64, depth=4096),
-    "batch": Workload("generate", 64, batch=16),
+ROWS = {
+    "short-prompt": Row("prompt of 29", Workload("prompt", 29)),
+    "prompt": Row("prompt of 512", Workload("prompt", 512)),
+    "long-prompt": Row("prompt of 4096", Workload("prompt", 4096)),
+    "decode": Row("decoding", Workload("generate", 128)),
+    "batch": Row("16 sequences", Workload("generate", 32, batch=16)),
+    "deep-decode": Row("decoding at depth 4096", Workload("generate", 64, depth=4096)),
+    "deep-decode-q8": Row("decoding at depth 4096, q8 cache", Workload("generate", 64, depth=4096), "q8"),
+    "deepest-decode": Row("decoding at depth 32,768", Workload("generate", 16, depth=32768)),
+    "deepest-decode-q8": Row("decoding at depth 32,768, q8 cache", Workload("generate", 16, depth=32768), "q8"),
 }
-SAMPLINGS = {
-    "greedy": {"temperature": 0},
-    "temperature 1": {"temperature": 1},
-    "every stage, flat": {"temperature": 100, "top_k": 20000, "top_p": 0.5, "min_p": 0.01, "repetition_penalty": 1.1},
-}
-SETTLING_SECONDS = 0.2  # for Skerry's threads to stop spinning and sleep
-QUESTION = "What is the capital of France?"
-
-
-def log(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def launch(model: Path, threads: int, prompt: str, cache: str | None = None) -> tuple[float, int]:
-    """Seconds from starting `skerry run` to its first output, and its peak memory in bytes."""
-    command = [sys.executable, "-m", "skerry", "run", model, prompt, "--threads", str(threads), "--max-tokens", "16"]
-    environment = os.environ | ({"SKERRY_CACHE": cache} if cache else {})
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as process:
-        output = process.stdout.read(1)
-        seconds = time.perf_counter() - started
-        output += process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(output.decode(errors="replace"))
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def start_up_rows(model: Path, threads: int, rounds: int) -> list[tuple[str, str]]:
-    """Run this before loading a model here, because a child's peak memory starts from its parent's."""
-    _, peak = launch(model, threads, " ".join([QUESTION] * 75))  # also warms the page cache and the kernels'
-    warm = statistics.median(launch(model, threads, QUESTION)[0] for _ in range(rounds))
-    with tempfile.TemporaryDirectory() as empty:
-        cold, _ = launch(model, threads, QUESTION, empty)
-    size = model.stat().st_size
-    return [
-        ("launch to first token", f"{warm:.2f} s"),
-        ("  with no kernels cached", f"{cold:.2f} s"),
-        (
-            "peak memory, 500-token prompt",
-            f"{size_text(peak)}: the file's {size_text(size)} {(peak - size) / 2**20:+.0f} MiB",
-        ),
-    ]
-
-
-def sampling_row(model: skerry.Model, name: str) -> tuple[str, str]:
-    """Timed inside real steps, which leave the processor's caches cold."""
-    choose, ends, costs = Sampler.choose, [], []
-
-    def timed(*arguments):
-        started = time.perf_counter()
-        token = choose(*arguments)
-        ends.append(time.perf_counter())
-        costs.append(ends[-1] - started)
-        return token
-
-    with mock.patch.object(Sampler, "choose", timed):
-        model.generate([0], max_tokens=64, ignore_eos=True, speculate=False, seed=0, **SAMPLINGS[name])
-    cost, step = statistics.median(costs), (ends[-1] - ends[0]) / (len(ends) - 1)
-    return f"sampling, {name}", f"{cost * 1e6:.0f} µs, {cost / step:.1%} of a step"
+USUAL = [name for name in ROWS if not name.startswith("deepest")]  # a peer takes many minutes to fill those caches
 
 
 def limit(workload: Workload, facts: Inspection, ceilings: Ceilings) -> float:
@@ -111,44 +52,105 @@ def limit(workload: Workload, facts: Inspection, ceilings: Ceilings) -> float:
     return min(by_arithmetic, ceilings.memory_bytes_per_second / read)
 
 
-def race(model: skerry.Model, peers: list[Peer], name: str, rounds: int) -> tuple[float, dict[Peer, float]]:
-    """Median tokens a second of Skerry, and of each peer that can run the workload, at its best setting."""
-    workload, entrants = WORKLOADS[name], []
-    warm_up(model, workload)
-    time.sleep(SETTLING_SECONDS)
-    for peer in peers:
-        log(f"{name}: finding the best setting of {peer.name}")
-        try:
-            entrants += [(peer, flags) for flags in peer.best_settings(workload)]
-        except PeerError as error:
-            log(f"{name}: left out {peer.name}: {error}")
-    ours, theirs = [], defaultdict(list)
-    for index in range(rounds):
-        ours.append([tokens_per_second(model, workload, seed=2 * index + i) for i in range(repetitions(workload))][-1])
-        log(f"{name}, round {index + 1}: Skerry {ours[-1]:.1f}")
-        time.sleep(SETTLING_SECONDS)
-        for peer, flags in entrants:
-            theirs[peer, flags].append(peer.tokens_per_second(workload, flags))
-            log(f"{name}, round {index + 1}: {peer.name} {theirs[peer, flags][-1]:.1f} with {' '.join(flags)}")
-    best: dict[Peer, float] = {}
-    for (peer, _), rates in theirs.items():
-        best[peer] = max(best.get(peer, 0), statistics.median(rates))
-    return statistics.median(ours), best
+def row_result(race: Race, model: skerry.Model, row: Row, facts: Inspection, ceilings: Ceilings) -> dict:
+    ours, theirs = race.run(model, row)
+    reads = statistics.median(sample.memory_ceiling for sample in ours)
+    return {
+        "title": row.title,
+        **asdict(row.workload),
+        "kv": row.kv,
+        "tokens_per_second": median_rate(ours),
+        "samples": [sample._asdict() for sample in ours],
+        "memory_ceiling": reads,
+        "limit": limit(row.workload, facts, replace(ceilings, memory_bytes_per_second=reads)),
+        "peers": {
+            name: {
+                "tokens_per_second": median_rate(samples),
+                "ratio": median_rate(ours) / median_rate(samples),
+                "flags": " ".join(flags),
+                "samples": [sample._asdict() for sample in samples],
+            }
+            for name, (flags, samples) in theirs.items()
+        },
+    }
+
+
+def measure(arguments: argparse.Namespace) -> dict:
+    path, wanted = arguments.model, {name: row for name, row in ROWS.items() if name in arguments.workloads}
+    plain = inspect(path, threads=arguments.threads)
+    longest, threads = max(row.workload.length for row in wanted.values()), plain.threads
+    check_length(Workload("prompt", longest - 1), plain.context)
+    peers = [Peer.at(bench.resolve(), path, threads) for bench in arguments.peers]
+    if len({peer.name for peer in peers}) < len(peers):
+        peers = [replace(peer, name=f"{peer.name} #{number}") for number, peer in enumerate(peers, 1)]
+    overheads, rows = [], {}
+    if arguments.start_up and open_checkpoint(path).metadata.get("tokenizer.chat_template"):  # a random model has none
+        log("timing start-up")
+        overheads += start_up_rows(path, threads, arguments.rounds)
+    ceilings = measure_ceilings(threads)
+    race = Race(peers, MemoryProbe(threads), arguments.rounds)
+    for kv in sorted({row.kv for row in wanted.values()}):
+        facts = inspect(path, threads=threads, kv=kv)
+        with skerry.load(path, threads=threads, kv=kv, prefix_cache=2 * longest * facts.cache_bytes_per_token) as model:
+            rows |= {
+                name: row_result(race, model, row, facts, ceilings) for name, row in wanted.items() if row.kv == kv
+            }
+            if kv == "f16":
+                overheads += [sampling_row(model, name) for name in SAMPLINGS]
+    ratios = {
+        peer.name: [row["peers"][peer.name]["ratio"] for row in rows.values() if peer.name in row["peers"]]
+        for peer in peers
+    }
+    return {
+        "model": path.name,
+        "threads": threads,
+        "instruction_set": best_instruction_set().name,
+        "rounds": arguments.rounds,
+        "ceilings": asdict(ceilings),
+        "rows": {name: rows[name] for name in wanted},
+        "geometric_means": {name: statistics.geometric_mean(own) for name, own in ratios.items() if own},
+        "overheads": dict(overheads),
+    }
+
+
+def show(result: dict) -> None:
+    means = result["geometric_means"]
+    table = [["tokens/s", "Skerry", *(cell for name in means for cell in (name, "ratio")), "limit", "reached", "GB/s"]]
+    for row in result["rows"].values():
+        cells = [row["title"], f"{row['tokens_per_second']:.1f}"]
+        for peer in map(row["peers"].get, means):
+            cells += [f"{peer['tokens_per_second']:.1f}", f"{peer['ratio']:.2f}"] if peer else ["-", "-"]
+        reached = row["tokens_per_second"] / row["limit"]
+        table.append([*cells, f"{row['limit']:.0f}", f"{reached:.0%}", f"{row['memory_ceiling'] / 1e9:.0f}"])
+    if means:
+        table.append(["geometric mean", "", *(c for mean in means.values() for c in ("", f"{mean:.2f}")), "", "", ""])
+    print(f"{result['model']}, {counted(result['threads'], 'thread')}, medians of {result['rounds']} rounds\n")
+    show_table(table, left_columns=1)
+    print()
+    multiplying = f"{result['ceilings']['multiply_adds_per_second'] / 1e9:.0f} G/s, on bytes"
+    show_table([("multiply-add ceiling", multiplying), *result["overheads"].items()])
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="a GGUF file")
     parser.add_argument("peers", type=Path, nargs="*", metavar="llama-bench", help="any number of paths")
-    parser.add_argument("--workloads", default="prompt,decode", help=f"all, or some of {','.join(WORKLOADS)}")
+    parser.add_argument(
+        "--workloads", default=",".join(USUAL), help=f"all, or some of {', '.join(ROWS)}. Default: all but the deepest"
+    )
     parser.add_argument("--threads", type=int, help="default: the physical cores")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--start-up", action=argparse.BooleanOptionalAction, default=True, help="time launches too")
+    parser.add_argument("--json", type=Path, help="write every sample and setting here")
+    parser.add_argument("--chart", type=Path, help="a .png or .svg file. speed_chart.py draws one from the JSON too")
     arguments = parser.parse_args()
-    arguments.workloads = list(WORKLOADS) if arguments.workloads == "all" else arguments.workloads.split(",")
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload is called {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+    arguments.workloads = list(ROWS) if arguments.workloads == "all" else arguments.workloads.split(",")
+    if unknown := set(arguments.workloads) - set(ROWS):
+        parser.error(f"no workload is called {', '.join(unknown)}; choose from {', '.join(ROWS)}")
     if missing := [str(path) for path in (arguments.model, *arguments.peers) if not path.is_file()]:
         parser.error(f"not a file: {', '.join(missing)}")
+    if missing := [str(path.parent) for path in (arguments.json, arguments.chart) if path and not path.parent.is_dir()]:
+        parser.error(f"not a folder: {', '.join(missing)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     return arguments
@@ -156,38 +158,18 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    facts = inspect(arguments.model, threads=arguments.threads)
-    peers = [Peer.at(path.resolve(), arguments.model, facts.threads) for path in arguments.peers]
-    if len({peer.name for peer in peers}) < len(peers):
-        peers = [replace(peer, name=f"{peer.name} #{number}") for number, peer in enumerate(peers, 1)]
-    start_up = []
-    if open_checkpoint(arguments.model).metadata.get("tokenizer.chat_template"):  # a random model has none
-        log("timing start-up")
-        start_up = start_up_rows(arguments.model, facts.threads, arguments.rounds)
-    before = measure_ceilings(facts.threads)
-    table = [["tokens/s", "Skerry", *(cell for peer in peers for cell in (peer.name, "ratio")), "limit", "reached"]]
-    with skerry.load(arguments.model, threads=facts.threads) as model:
-        results = {name: race(model, peers, name, arguments.rounds) for name in arguments.workloads}
-        sampling = [sampling_row(model, name) for name in SAMPLINGS]
-    # A neighbour can only lower a ceiling, so the better of two distant readings is the truer.
-    ceilings = Ceilings(*map(max, astuple(before), astuple(measure_ceilings(facts.threads))))
-    for name, (ours, theirs) in results.items():
-        row, most = [name, f"{ours:.1f}"], limit(WORKLOADS[name], facts, ceilings)
-        for peer in peers:
-            row += [f"{theirs[peer]:.1f}", f"{ours / theirs[peer]:.2f}"] if peer in theirs else ["-", "-"]
-        table.append([*row, f"{most:.0f}", f"{ours / most:.0%}"])
-    print(f"{arguments.model.name}, {facts.threads} threads, medians of {arguments.rounds} rounds\n")
-    show_table(table, left_columns=1)
-    print()
-    machine = [
-        ("memory ceiling", f"{ceilings.memory_bytes_per_second / 1e9:.1f} GB/s"),
-        ("multiply-add ceiling", f"{ceilings.multiply_adds_per_second / 1e9:.0f} G/s, on bytes"),
-    ]
-    show_table(machine + start_up + sampling)
+    result = measure(arguments)
+    show(result)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(result, indent=1) + "\n")
+    if arguments.chart:
+        from speed_chart import draw  # only now, since matplotlib would count towards a launch's peak memory
+
+        draw(result).savefig(arguments.chart)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except (skerry.SkerryError, PeerError) as error:
+    except skerry.SkerryError as error:
         sys.exit(f"Error: {error}")

@@ -104,8 +104,10 @@ def warm_up(model: Model, workload: Workload) -> None:
     tokens_per_second(model, Workload(workload.kind, min(workload.tokens, most), batch=workload.batch), seed=2**32)
 
 
-def tokens_per_second(model: Model, workload: Workload, seed: int = 0, profiler: Profiler | None = None) -> float:
-    """One timing, on random ids. It includes sampling and decoding to text, with no cached prefix and no drafts."""
+def tokens_per_second(
+    model: Model, workload: Workload, seed: int = 0, profiler: Profiler | None = None, reuse_prefix: bool = False
+) -> float:
+    """One timing, on random ids. It includes sampling and decoding to text, and uses no drafts."""
     rng = random.Random(seed)
     given = workload.tokens if workload.kind == "prompt" else max(workload.depth, 1)
     with ExitStack() as open_streams:
@@ -119,7 +121,7 @@ def tokens_per_second(model: Model, workload: Workload, seed: int = 0, profiler:
                 min_p=0,
                 seed=rng.getrandbits(32),
                 ignore_eos=True,
-                reuse_prefix=False,
+                reuse_prefix=reuse_prefix,
                 speculate=False,
             )
             for _ in range(workload.batch)
