@@ -62,8 +62,7 @@ def test_every_count_of_tokens_gives_the_exact_product_and_the_same_bits(isa, fo
         np.testing.assert_array_equal(run(x[count : 2 * count]), whole[count : 2 * count])
 
 
-@pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, BlockFormat)], ids=lambda f: f.name)
-def test_extreme_codes_do_not_saturate(isa, format, store):
+def extreme_rows(format):
     columns = columns_for(format)
     blocks = columns // format.block
 
@@ -75,11 +74,30 @@ def test_extreme_codes_do_not_saturate(isa, format, store):
         fields = Blocks(field(format.codes, code), half, half / 7, field(format.scales, scale), field(format.mins, 1))
         return pack(format, fields).ravel()
 
-    stored = np.stack([row(code, scale) for code in (0, 1) for scale in (0, 1)])
+    return np.stack([row(code, scale) for code in (0, 1) for scale in (0, 1)])
+
+
+@pytest.mark.parametrize("format", [f for f in FORMATS.values() if isinstance(f, BlockFormat)], ids=lambda f: f.name)
+def test_extreme_codes_do_not_saturate(isa, format, store):
+    stored = extreme_rows(format)
     run = product(isa, store.stored(format, stored))
-    x = np.repeat([[1e5], [-1e5]] * 4, columns, 1)
+    x = np.repeat([[1e5], [-1e5]] * 4, columns_for(format), 1)
     for count in (2, 8):
         np.testing.assert_allclose(run(x[:count]), x[:count] @ decoded(format, stored).T, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
+def test_sums_on_either_side_of_16_bits_are_exact(isa, name, store, rng):
+    format = FORMATS[name]
+    stored, most = extreme_rows(format), 32767 // max(map(abs, format.levels))
+    x = np.zeros((60, columns_for(format) // format.sub_block, format.sub_block))
+    for token, row in enumerate(x):  # every sub-block's codes add up to the most that fits, or a few tokens' to more
+        whole, rest = divmod(most + (token in (7, 8, 30, 59)), 127)
+        row[:, :whole], row[:, whole] = 127, rest
+        row *= rng.choice([-1, 1], (len(row), 1), p=[0.2, 0.8]) * (-1) ** token
+    run, x = product(isa, store.stored(format, stored)), x.reshape(len(x), -1)
+    assert_close(run(x), x @ decoded(format, stored).T)
+    np.testing.assert_array_equal(run(x), np.concatenate([run(row[None]) for row in x]))
 
 
 @spread({name: format for name, format in GGUF_FORMATS.items() if isinstance(format, GridFormat)}, ["IQ2_XS"])

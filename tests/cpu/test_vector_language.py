@@ -40,6 +40,13 @@ def test_exp_is_accurate_and_exact_at_its_ends(isa):
     assert apply(isa, "exp", ends, f32, f32, np.float32)[:4].tolist() == [1, 0, 0, 0]
 
 
+def test_exp2_is_accurate_and_exact_at_its_ends(isa):
+    x = np.linspace(-125, 127, 1 << 16, dtype=np.float32)
+    np.testing.assert_allclose(apply(isa, "exp2", x, f32, f32, np.float32), np.exp2(x.astype(float)), rtol=3e-7)
+    ends = np.array([0, -127, -1e30, -np.inf] * 4, np.float32)
+    assert apply(isa, "exp2", ends, f32, f32, np.float32)[:4].tolist() == [1, 0, 0, 0]
+
+
 def test_rounding_takes_ties_to_even(isa):
     x = np.arange(-64, 64, dtype=np.float32) / 4
     np.testing.assert_array_equal(apply(isa, "nearest_int", x, f32, i32, np.int32), np.rint(x))

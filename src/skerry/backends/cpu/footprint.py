@@ -19,7 +19,7 @@ from skerry.ops import Convolution, DeltaRule, Feedforward, Heads, Linear
 from skerry.ops.attention import Index, LatentHeads
 from skerry.weights import Weight
 
-_ENCODED = 0.35  # of a row of floats, once it is int8 with scales and sums
+_ENCODED = 0.36  # of a row of floats, once it is int8 with scales and sums
 _PYTHON_BYTES_PER_TOKEN = 176  # its place in lists of ids and pages, and in the index for drafts
 
 

@@ -22,6 +22,8 @@ from skerry.backends.cpu.vector import (
 from skerry.formats import FloatFormat, GridFormat
 
 LARGEST_CODE = 127
+PAIR_BIAS = 0x8000  # makes the low half of a lane unsigned
+_LARGEST_PAIRED_LEVEL = 32  # with larger ones, too few inputs keep a sub-block's sum within 16 bits
 _TOO_SMALL = 1e-30  # a block below this rounds to zeros, since its scale's inverse could overflow
 
 
@@ -46,6 +48,9 @@ class Bytes:
 
     With `zero`, weights are multiplied as unsigned codes, and the term is the 32 bits that a sum must start from to
     take the zero point off again. With `sums`, it is the codes' int16 sum, which the weights' minima multiply.
+
+    If `paired`, the block ends with its reach, an int32 that bounds any sub-block's sum once it is multiplied by the
+    weights' largest level, and with `zero` also with the terms of each two sub-blocks in one lane, plus PAIR_BIAS.
     """
 
     block: int
@@ -53,6 +58,7 @@ class Bytes:
     zero: int
     sums: bool
     entry_columns: int = 0  # of a grid, whose tiles take columns in an order of their own
+    paired: bool = False
 
     @property
     def scale_offset(self) -> int:
@@ -60,8 +66,16 @@ class Bytes:
         return self.block + (4 * sub_blocks if self.zero else max(4, 2 * sub_blocks) if self.sums else 0)
 
     @property
-    def size(self) -> int:
+    def reach_offset(self) -> int:
         return self.scale_offset + 4
+
+    @property
+    def pairs_offset(self) -> int:
+        return self.reach_offset + (4 if self.paired else 0)
+
+    @property
+    def size(self) -> int:
+        return self.pairs_offset + (2 * self.block // self.sub_block if self.paired and self.zero else 0)
 
     def write(self, k: Kernel, vectors: list[Value], target: Pointer) -> None:
         # As integers, magnitudes keep their order and NaN is the largest, so that it spreads to the result.
@@ -87,6 +101,17 @@ class Bytes:
                 (target + self.block).cast(f32).store(sums.to(f32))
             else:
                 (target + self.block).cast(i16).store(sums)
+        if self.paired:
+            self._write_pairing(k, registers, target)
+
+    def _write_pairing(self, k: Kernel, registers: list[Value], target: Pointer) -> None:
+        sums, reaches = self._sums(k, registers), self._sums(k, [abs(register) for register in registers])
+        if self.zero:
+            terms = sums * -self.zero
+            (target + self.pairs_offset).cast(i32).store((terms[0::2] << 16) + terms[1::2] + PAIR_BIAS)
+        else:  # no level is negative, so only the codes of one sign add up
+            reaches = (reaches + abs(sums)) >> 1
+        (target + self.reach_offset).cast(i32).store(reaches.max())
 
     def _sums(self, k: Kernel, registers: list[Value]) -> Value:
         """32 bits for each sub-block, as the instruction set's byte product would leave them in a lane."""
@@ -169,7 +194,8 @@ def encoding_for(layout: Layout, isa: InstructionSet) -> Encoding | TokenBytes:
         return Bytes(layout.block, run, -min(levels), False, layout.entry_columns)
     levels = layout.levels
     zero = 0 if multiplies_signed(levels, isa) else 128 if _fills_a_byte(levels) else -min(levels)
-    return Bytes(layout.block, layout.sub_block, zero, sums=layout.dmin_offset is not None)
+    paired = bool(layout.scales) and isa.byte_products == "unsigned" and max(map(abs, levels)) <= _LARGEST_PAIRED_LEVEL
+    return Bytes(layout.block, layout.sub_block, zero, sums=layout.dmin_offset is not None, paired=paired)
 
 
 def encoded_bytes(encoding: Encoding | TokenBytes, columns: int) -> int:

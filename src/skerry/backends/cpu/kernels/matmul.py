@@ -7,6 +7,7 @@ linear layer), and its weights are reached through a table with a pointer for ea
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.kernels.tiles import panel_rows
 from skerry.backends.cpu.vector import (
+    LOG2_E,
     Kernel,
     Pointer,
     Record,
@@ -14,13 +15,14 @@ from skerry.backends.cpu.vector import (
     Variable,
     address,
     clip,
-    exp,
+    exp2,
     f32,
     i32,
     i64,
     integer,
     minimum,
     real,
+    u8,
 )
 from skerry.ops import Activation
 
@@ -87,32 +89,39 @@ def matmul(k: Kernel, gated: Activation | None) -> None:
     item, following = _Item(k, stage, index), _Item(k, stage, index + 1)
     parts = [item.part[offset] for offset in range(2 if gated else 1)]
     upcoming = [*(item.weights(part) for part in parts[1:]), following.weights(following.part)]
-    rows, lanes = panel_rows(k.isa), k.isa.lanes
-    scales, stride = [part.scale for part in parts], item.part.output_stride
+    rows, lanes, count = panel_rows(k.isa), k.isa.lanes, item.group.count
+    stride = item.part.output_stride
     output = item.part.output + item.group.first * stride + item.panel * (4 * rows)
     for line in range(0, 4 * rows, 64):  # a store that waits for another core's copy stalls the reads behind it
         (output + line).prefetch(write=True)
-    totals = [_multiply(k, item, *pair) for pair in zip(parts, upcoming, strict=True)]
-    with k.loop(item.group.count) as token:
+    # The last part's totals go straight to the output, where the stores' misses overlap with its arithmetic.
+    places: list[tuple[Pointer, Value | int]] = [(output, stride)]
+    if gated:
+        places.insert(0, (k.scratch(u8, MAX_TOKENS * 4 * rows), 4 * rows))
+    for part, place, weights in zip(parts, places, upcoming, strict=True):
+        _multiply(k, item, part, place, weights)
+    scales = [part.scale for part in parts]
+    if not gated:
+        with k.when(scales[0].equals(1.0)):
+            k.give()
+    with k.loop(count) as token:
         for row in range(0, rows, lanes):
-            values = [
-                (total + token * rows + row).load(lanes) * scale for total, scale in zip(totals, scales, strict=True)
-            ]
-            result = _activate(gated, *values) if gated else values[0]
-            ((output + token * stride).cast(f32) + row).store(result)
+            totals = [(start + token * step).cast(f32) + row for start, step in places]
+            values = [total.load(lanes) * scale for total, scale in zip(totals, scales, strict=True)]
+            totals[-1].store(_activate(gated, *values) if gated else values[0])
 
 
 def _activate(activation: Activation, gate: Value, up: Value) -> Value:
     if activation.limit is not None:
         gate, up = minimum(activation.limit, gate), clip(up, -activation.limit, activation.limit)
-    return (
-        gate / (exp(gate * -activation.sharpness) + 1.0) * (up + activation.up_offset if activation.up_offset else up)
-    )
+    sigmoid_inverse = exp2(gate * (-activation.sharpness * LOG2_E)) + 1.0
+    return gate / sigmoid_inverse * (up + activation.up_offset if activation.up_offset else up)
 
 
-def _multiply(k: Kernel, item: _Item, part: Part, upcoming: Value) -> Pointer:
+def _multiply(k: Kernel, item: _Item, part: Part, place: tuple[Pointer, Value | int], upcoming: Value) -> None:
+    """`place` is where the first token's totals go, and the stride."""
     rows, group, variant = panel_rows(k.isa), item.group, item.variant(part)
-    inputs, totals = k.scratch(i64, MAX_TOKENS), k.scratch(f32, MAX_TOKENS * rows)
+    inputs, outputs = k.scratch(i64, MAX_TOKENS), k.scratch(i64, MAX_TOKENS)
     count, input_rows, first, stride = (
         group.count,
         variant.input_rows + group.first,
@@ -121,9 +130,10 @@ def _multiply(k: Kernel, item: _Item, part: Part, upcoming: Value) -> Pointer:
     )
     with k.loop(count) as token:
         inputs[token] = (first + input_rows[token].to(i64) * stride).address
-    k.call(variant.product, item.weights(part), variant.tiles, inputs, count, totals, upcoming)
+        outputs[token] = (place[0] + token * place[1]).address
+    k.call(variant.product, item.weights(part), variant.tiles, inputs, count, outputs, upcoming)
     with k.when(part.bias.address.differs(0)):
         bias = (part.bias + (group.expert * part.panels + item.panel) * rows).load(rows)
         with k.loop(count) as token:
-            (totals + token * rows).store((totals + token * rows).load(rows) + bias)
-    return totals
+            totals = Pointer.at(outputs[token], f32)
+            totals.store(totals.load(rows) + bias)

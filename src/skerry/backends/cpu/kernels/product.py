@@ -5,26 +5,23 @@ unpacked once into the nearest cache and shared. Sums within a block are exact i
 order, so both routes, at every tile size, give the same bits.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 from skerry.backends.cpu.kernels.activations import encoding_for
 from skerry.backends.cpu.kernels.multipliers import TileWork, multiplier_for
-from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Layout, round_up, tile_of
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, f32, i64, minimum, u8, where
+from skerry.backends.cpu.kernels.spans import SPAN, Operands, Spans
+from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Layout, tile_of
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, f32, i64, u8, where
 
 MAX_TOKENS = 192
-_SPAN = 256  # columns unpacked at a time
 _PREFETCH_BYTES = 8192  # what one core must have in flight to read at full speed
 _CACHE_LINE = 64
 
 
 def product(k: Kernel, layout: Layout) -> None:
-    """totals[token, row] = the panel's row · the encoded token at inputs[token]"""
-    panel, tiles, inputs, tokens, totals = k.pointer(), k.integer(), k.pointer(i64), k.integer(), k.pointer(f32)
+    """outputs[token][row] = the panel's row · the encoded token at inputs[token]"""
+    panel, tiles, inputs, tokens, outputs = k.pointer(), k.integer(), k.pointer(i64), k.integer(), k.pointer(i64)
     next_panel = k.pointer()  # where this thread is likely to read next
     tile, encoding, lanes = tile_of(layout, k.isa), encoding_for(layout, k.isa), k.isa.lanes
-    span, group_bytes = _SPAN // tile.columns, -(-tile.size // tile.steps)
+    span, group_bytes = SPAN // tile.columns, -(-tile.size // tile.steps)
     multiplier = multiplier_for(k, tile, span)
     widest = 6 if k.isa.registers >= 32 else 4  # tokens whose running sums fit in registers beside the operands
 
@@ -34,27 +31,6 @@ def product(k: Kernel, layout: Layout) -> None:
         for line in range(0, size, _CACHE_LINE):
             (start + line).prefetch()  # a non-temporal hint measured 20% slower on a Xeon
 
-    def multiply(
-        first: Value | int,
-        stop: Value,
-        token: Value | int,
-        count: int,
-        work: Callable[[Value, list[Pointer]], TileWork],
-    ) -> None:
-        places = {
-            (t, r): totals + (token + t) * tile.rows + r * lanes for t in range(count) for r in range(ROW_VECTORS)
-        }
-        sums = {cell: k.variable(f32[lanes]) for cell in places}
-        if isinstance(first, Value):
-            with k.when(first > 0):
-                for cell, place in places.items():
-                    sums[cell].value = place.load(lanes)
-        starts = [Pointer.at(inputs[token + t], u8) for t in range(count)]
-        with k.loop(first, stop) as index:
-            multiplier.accumulate(work(index, [start + index * encoding.size for start in starts]), sums)
-        for cell, place in places.items():
-            place.store(sums[cell].value)
-
     def direct(index: Value, blocks: list[Pointer]) -> TileWork:
         offset = index * tile.size
         multiplier.unpack(panel + offset, 0, codes=False)
@@ -63,32 +39,14 @@ def product(k: Kernel, layout: Layout) -> None:
         )
 
     for count in k.cases(tokens, range(1, widest + 1)):
-        multiply(0, tiles, 0, count, direct)
+        sums = {(t, r): k.variable(f32[lanes]) for t in range(count) for r in range(ROW_VECTORS)}
+        starts = [Pointer.at(inputs[t], u8) for t in range(count)]
+        with k.loop(tiles) as index:
+            multiplier.accumulate(direct(index, [start + index * encoding.size for start in starts]), sums)
+        for (t, r), total in sums.items():
+            (Pointer.at(outputs[t], f32) + r * lanes).store(total.value)
         k.give()
 
-    # A span is passed over at least three times: to unpack it, and for two tiles of tokens. Each fetches a third.
-    fetched, pace = k.variable(i64), round_up(-(-group_bytes // 3), _CACHE_LINE)
-
-    def keep_pace(stop: Value, group: Value | int) -> None:
-        with k.when(fetched.value < stop * tile.size):
-            prefetch(fetched.value, pace)
-            fetched.value += pace
-
-    def shared(first: Value, stop: Value, index: Value, blocks: list[Pointer]) -> TileWork:
-        return TileWork(panel + index * tile.size, index - first, True, blocks, partial(keep_pace, stop))
-
-    with k.loop(0, tiles, span) as first:
-        stop = minimum(first + span, tiles)
-        with k.loop(first, stop) as index:
-            with k.loop(tile.steps) as group:
-                keep_pace(stop, group)
-            multiplier.unpack(panel + index * tile.size, index - first, codes=True)
-        token = k.variable(i64)
-        with k.repeat():
-            left = tokens - token.value
-            k.leave_if(left.equals(0))
-            # The last two tiles share their tokens evenly, since a narrow one has too few sums to hide latency.
-            taken = where(left >= 2 * widest, widest, where(left > widest, (left + 1) >> 1, left))
-            for count in k.cases(taken, range(widest, (widest + 1) // 2 - 1, -1)):
-                multiply(first, stop, token.value, count, partial(shared, first, stop))
-            token.value += taken
+    Spans(k, Operands(panel, tiles, inputs, tokens, outputs), tile, encoding.size, multiplier, prefetch).multiply(
+        widest
+    )

@@ -12,8 +12,10 @@ from skerry.backends.cpu.vector.compiler import Native, compile_kernel, object_c
 from skerry.backends.cpu.vector.instruction_sets import INSTRUCTION_SETS, InstructionSet, best_instruction_set, runnable
 from skerry.backends.cpu.vector.kernel import Kernel
 from skerry.backends.cpu.vector.mathematics import (
+    LOG2_E,
     clip,
     exp,
+    exp2,
     fma,
     from_bfloat,
     from_half,
@@ -27,8 +29,8 @@ from skerry.backends.cpu.vector.types import Type, boolean, f32, i8, i16, i32, i
 from skerry.backends.cpu.vector.values import Value, concatenate, maximum, minimum, where
 
 __all__ = [
-    "INSTRUCTION_SETS", "InstructionSet", "Kernel", "Native", "Pointer", "Record", "Type", "Value", "Variable",
-    "address", "best_instruction_set", "boolean", "clip", "compile_kernel", "concatenate", "exp", "f32", "fma",
-    "from_bfloat", "from_half", "i8", "i16", "i32", "i64", "integer", "maximum", "minimum", "nearest_int",
+    "INSTRUCTION_SETS", "LOG2_E", "InstructionSet", "Kernel", "Native", "Pointer", "Record", "Type", "Value",
+    "Variable", "address", "best_instruction_set", "boolean", "clip", "compile_kernel", "concatenate", "exp", "exp2",
+    "f32", "fma", "from_bfloat", "from_half", "i8", "i16", "i32", "i64", "integer", "maximum", "minimum", "nearest_int",
     "object_code", "real", "rint", "runnable", "sqrt", "to_half", "u8", "u16", "u32", "where",
 ]  # fmt: skip

@@ -121,5 +121,7 @@ def _target_machine(isa: InstructionSet) -> Any:
     _initialize()
     native = isa.architecture in (None, host_architecture())
     target = llvm.Target.from_triple(llvm.get_process_triple() if native else f"{isa.architecture}-unknown-linux-gnu")
-    features = ",".join(f"+{feature}" for feature in sorted(isa.features))
+    # Without this hint LLVM splits vpdpwssd in two, to shorten a chain that the kernels' many sums already hide.
+    hints = ["fast-dpwssd"] if isa.architecture == "x86_64" else []
+    features = ",".join(f"+{feature}" for feature in (*sorted(isa.features), *hints))
     return target.create_target_machine(features=features, opt=3, jit=True)

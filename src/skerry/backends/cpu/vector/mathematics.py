@@ -6,6 +6,7 @@ from skerry.backends.cpu.vector.types import f16, f32, i32, u16, u32
 from skerry.backends.cpu.vector.values import Operand, Value, maximum, minimum, unify, where
 
 HALF_MAX = 65504.0
+LOG2_E = 1 / math.log(2)
 _ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
 
 
@@ -37,11 +38,22 @@ def nearest_int(x: Value) -> Value:
 def exp(x: Value) -> Value:
     """Within 3e-7 of the true value. Exactly 1 at 0, exactly 0 below -88, and constant above 88."""
     x = clip(x, -88.0, 88.0)
-    shifted = fma(x, 1 / math.log(2), _ROUNDER + 127)  # its low bits are now the result's biased exponent
+    shifted = fma(x, LOG2_E, _ROUNDER + 127)  # its low bits are now the result's biased exponent
     power = shifted - (_ROUNDER + 127)
     rest = fma(power, 2.12194440e-4, fma(power, -0.693359375, x))  # ln 2 in two parts, the first exact
     series = fma(rest, 1 / 720, 1 / 120)
     for coefficient in (1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = fma(series, rest, coefficient)
+    return series * (shifted.view(u32) << 23).view(f32)
+
+
+def exp2(x: Value) -> Value:
+    """2ˣ to within 3e-7, in half of `exp`'s multiplications. Exactly 1 at 0, exactly 0 from -127 down."""
+    x = clip(x, -127.0, 127.0)
+    shifted = x + (_ROUNDER + 127)
+    rest = x - (shifted - (_ROUNDER + 127))
+    series = fma(rest, 0.00132647272, 0.00967151281)  # fitted for the least relative error between ±½
+    for coefficient in (0.0555073374, 0.240222421, 0.693146978, 1.0):
         series = fma(series, rest, coefficient)
     return series * (shifted.view(u32) << 23).view(f32)
 

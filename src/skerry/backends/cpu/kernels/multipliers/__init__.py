@@ -3,16 +3,14 @@
 from skerry.backends.cpu.kernels.multipliers.blocks import IntegerMultiplier
 from skerry.backends.cpu.kernels.multipliers.floats import Float8Multiplier, FloatMultiplier
 from skerry.backends.cpu.kernels.multipliers.grouped import GroupedMultiplier
-from skerry.backends.cpu.kernels.multipliers.work import TileWork
+from skerry.backends.cpu.kernels.multipliers.work import Multiplier, TileWork
 from skerry.backends.cpu.kernels.tiles import FloatTile, GroupedTile, Tile
 from skerry.backends.cpu.vector import Kernel
 
-__all__ = ["TileWork", "multiplier_for"]
+__all__ = ["Multiplier", "TileWork", "multiplier_for"]
 
 
-def multiplier_for(
-    k: Kernel, tile: Tile, slots: int
-) -> FloatMultiplier | Float8Multiplier | GroupedMultiplier | IntegerMultiplier:
+def multiplier_for(k: Kernel, tile: Tile, slots: int) -> Multiplier:
     if isinstance(tile, FloatTile):
         return FloatMultiplier(k, tile)
     if isinstance(tile, GroupedTile):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from skerry.backends.cpu.kernels.multipliers.work import Cell, Slots, TileWork
+from skerry.backends.cpu.kernels.multipliers.work import Cell, Multiplier, Slots, TileWork
 from skerry.backends.cpu.kernels.tiles import GROUP, ROW_VECTORS, FloatTile, GroupedTile
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, fma, i32
 
@@ -24,7 +24,7 @@ def _chain(
     return {cell: total.value for cell, total in sums.items()}
 
 
-class FloatMultiplier:
+class FloatMultiplier(Multiplier):
     def __init__(self, k: Kernel, tile: FloatTile) -> None:
         self._k, self._tile = k, tile
 
@@ -42,7 +42,7 @@ class FloatMultiplier:
             totals[cell].value += value
 
 
-class Float8Multiplier:
+class Float8Multiplier(Multiplier):
     def __init__(self, k: Kernel, tile: GroupedTile, slots: int) -> None:
         self._k, self._tile, self._register = k, tile, Slots(k, slots, tile.columns)
 
@@ -64,9 +64,12 @@ class Float8Multiplier:
                 return [self._register(work.slot, column, r).load().view(f32) for r in range(ROW_VECTORS)]
             return self._decoded(work.packed, column)
 
+        running = {cell: Variable(total.value) for cell, total in totals.items()}
         with k.loop(self._tile.steps) as step:
             work.prefetch(step)
             sums = _chain(k, work.inputs, step * columns, columns, weights)
             scales = [self._tile.scale(work.packed, r * lanes, lanes) for r in range(ROW_VECTORS)]
             for (t, r), value in sums.items():
-                totals[t, r].value = fma(value, scales[r], totals[t, r].value)
+                running[t, r].value = fma(value, scales[r], running[t, r].value)
+        for cell, total in totals.items():
+            total.value = running[cell].value

@@ -8,7 +8,7 @@ from skerry.backends.cpu.kernels.activations import (
     Repeated,
     encoding_for,
 )
-from skerry.backends.cpu.kernels.multipliers.work import Cell, Slots, TileWork
+from skerry.backends.cpu.kernels.multipliers.work import Cell, Multiplier, Slots, TileWork
 from skerry.backends.cpu.kernels.tiles import (
     EVERY_BYTE,
     ROW_VECTORS,
@@ -26,7 +26,7 @@ from skerry.backends.cpu.vector import (
 )
 
 
-class GroupedMultiplier:
+class GroupedMultiplier(Multiplier):
     def __init__(self, k: Kernel, tile: GroupedTile, slots: int) -> None:
         self._k, self._tile, self._strip, isa = k, tile, tile.strip, k.isa
         self._encoding = encoding_for(tile.strip, isa)
