@@ -1,5 +1,6 @@
 """Choosing the next token, with the meaning and order that transformers gives each setting."""
 
+import ctypes
 import functools
 import math
 import random
@@ -58,6 +59,11 @@ def batch_kernel() -> Native:
     return compile_kernel(best_instruction_set(), choose_tokens)
 
 
+def _address_of(values: np.ndarray) -> int:
+    """Of a contiguous array. `ndarray.ctypes` runs Python code, which is slow on the cold caches after a step."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(values.data)) if values.flags.writeable else values.ctypes.data
+
+
 class Sampler:
     """One sequence's sampler. A choice depends only on the logits, the tokens so far and the seed."""
 
@@ -109,8 +115,8 @@ class Sampler:
         allowed = 0 if mask is None else self._whole_mask(mask)
         history = self._history_of(tokens)
         scratch = np.empty(math.ceil(self._vocabulary / WIDTH + 1) * WIDTH, np.float32)  # a waiting sequence keeps none
-        self._settings[_SCRATCH] = -(-scratch.ctypes.data // (4 * WIDTH)) * 4 * WIDTH  # no load straddles a cache line
-        token = self._kernel(self._address, row, len(tokens), self._prompt_tokens, allowed, history)
+        self._settings[_SCRATCH] = -(-_address_of(scratch) // (4 * WIDTH)) * 4 * WIDTH  # no load straddles a cache line
+        token = self._kernel(self._address, _address_of(row), len(tokens), self._prompt_tokens, allowed, history)
         if token == NOTHING_ALLOWED:
             raise SkerryError("The constraint on the answer allows no next token. Check its schema or grammar.")
         if token < 0:

@@ -68,8 +68,8 @@ class CpuExecutor:
         recorder = recording(self.isa, self._step, self._weights, cache, self.pool)
         self._state = recorder.input(decoder.state_width) if blocks.start else None
         result = decoder.forward(recorder, blocks, self._state)
-        self._result_width = result.width
-        self._program, self._result = recorder.finish(result)
+        self._program, buffer = recorder.finish(result)
+        self._result, self._result_rows = buffer.all_rows(result.width), buffer.rows.count.data
         self._replay = Program(recorder.replays) if recorder.replays else None
         self._latest: Sequence[Chunk] = ()
         self._lookups, self._sorted_choices = recorder.lookups, recorder.sorted_choices
@@ -104,7 +104,7 @@ class CpuExecutor:
             for lookup, buffer in self._lookups:
                 found = lookup.rows(chunks)
                 buffer.array(found.shape[1])[:] = found
-            self._program.run(self.team, int(self._step.tokens.count[0]))
+            self._program.run(self.team, sum(len(chunk.tokens) for chunk in chunks))
         if self._replay:
             self._latest = chunks
             for chunk in chunks:
@@ -112,7 +112,7 @@ class CpuExecutor:
                     self._slots.restore(chunk.slot, 0)  # until `keep_drafts`
         if self._clock:
             self._clock.count_step()
-        return self._result.array(self._result_width)
+        return self._result[: self._result_rows[0]]
 
     def keep_drafts(self, counts: Sequence[int]) -> None:
         if self._replay:

@@ -45,7 +45,10 @@ class Buffer:
 
     def array(self, width: int) -> np.ndarray:
         """The current step's rows."""
-        return self.memory.view(self.dtype).reshape(self.rows.capacity, -1)[: self.rows.count[0], :width]
+        return self.all_rows(width)[: self.rows.count[0]]
+
+    def all_rows(self, width: int) -> np.ndarray:
+        return self.memory.view(self.dtype).reshape(self.rows.capacity, -1)[:, :width]
 
 
 Argument: TypeAlias = "float | np.ndarray | Buffer | Sequence[Arguments]"
