@@ -82,3 +82,19 @@ def test_free_memory_in_a_container_counts_cached_files_but_not_shared_memory(sy
         }
     )
     assert machine.free_memory(root) == 600
+
+
+def test_threads_are_spread_over_memory_nodes_by_what_the_process_may_use(system, monkeypatch):
+    lists = {"node0": "0-3,8-11", "node1": "4-6,7,12-15", "node2": ""}  # the last is memory alone
+    root = system({f"sys/devices/system/node/{node}/cpulist": cpus for node, cpus in lists.items()})
+    first, second = {0, 1, 2, 3, 8, 9, 10, 11}, {4, 5, 6, 7, 12, 13, 14, 15}
+    assert machine.thread_homes(4, root) == [first, first, second, second]
+    assert machine.thread_homes(1, root) == []
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 4})
+    assert machine.thread_homes(4, root) == [{0, 1, 2}] * 3 + [{4}]
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: first)
+    assert machine.thread_homes(8, root) == []
+
+
+def test_a_system_that_lists_no_nodes_leaves_threads_free(system):
+    assert machine.thread_homes(8, system({})) == []

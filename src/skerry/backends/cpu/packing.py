@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from skerry.backends.cpu.first_touch import touch_on_nodes
 from skerry.backends.cpu.kernels.repack import Grouping, Repack, repack
 from skerry.backends.cpu.kernels.tiles import (
     Layout,
@@ -64,6 +65,8 @@ class PackedWeights:
         self.isa = isa
         self._packed: dict[Weight, Packed] = {}
         self._left: set[Weight] = set()
+        self._fused: dict[Weight, tuple[int, int]] = {}  # the panels of its product that come before it, and in all
+        self.nodes = np.ones(1, np.int64)  # of memory, among which `load` divides every product's panels
 
     def plan(self, weight: Weight) -> Packed:
         if weight not in self._packed:
@@ -87,6 +90,12 @@ class PackedWeights:
         tiles = tiles_in(tile, format, columns)
         return PanelShape(layout, tiles, tiles * tile.size)
 
+    def fuse(self, weights: Sequence[Weight]) -> int:
+        """Notes that one product runs through these weights' panels in turn, and gives how many those are."""
+        *firsts, total = itertools.accumulate((self.plan(weight).panels for weight in weights), initial=0)
+        self._fused |= {weight: (first, total) for weight, first in zip(weights, firsts, strict=True)}
+        return total
+
     def leave_in_file(self, weight: Weight) -> Packed:
         """`load` passes it over. The caller packs its experts as they are needed, and sets their addresses."""
         self._left.add(weight)
@@ -95,12 +104,24 @@ class PackedWeights:
     def load(self, team: Team) -> None:
         wanted = [packed for weight, packed in self._packed.items() if weight not in self._left]
         sizes = [round_up(packed.nbytes, 64) for packed in wanted]
-        self._memory = reserve(sum(sizes), huge_pages=True)
+        self.nodes[0] = nodes = len(set(team.homes)) or 1
+        self._memory = reserve(sum(sizes), huge_pages=nodes == 1)  # a node's part of an expert is less than a huge page
         start = self._memory.ctypes.data
         for packed, size in zip(wanted, sizes, strict=True):
             packed.matrices[:] = start + np.cumsum(packed.sizes) - packed.sizes
-            self._fill(packed, team)
             start += size
+        if nodes > 1:
+            stretches = [[each for packed in wanted for each in self.on_node(packed, node)] for node in range(nodes)]
+            touch_on_nodes(self.isa, team, stretches)
+        for packed in wanted:
+            self._fill(packed, team)
+
+    def on_node(self, packed: Packed, node: int) -> list[tuple[int, int]]:
+        """For each expert, the addresses at which the panels that this node's threads multiply start and stop."""
+        before, total = self._fused.get(packed.weight, (0, packed.panels))
+        edges = np.clip(total * np.array([node, node + 1]) // self.nodes[0] - before, 0, packed.panels)
+        starts, stops = (packed.matrices + edge * (packed.sizes // packed.panels) for edge in edges)
+        return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
     def _fill(self, packed: Packed, team: Team) -> None:
         parts, rows = packed.weight.parts, packed.weight.shape[-2]

@@ -2,21 +2,25 @@
 
 import threading
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from skerry.backends.cpu.kernels.scheduling import LINE_WORDS, WORKSPACE_BYTES, Board, Stage, follow, lead
 from skerry.backends.cpu.vector import InstructionSet, Native, compile_kernel
-from skerry.machine import clock_function, reserve, yield_function
+from skerry.machine import clock_function, confined_to, reserve, thread_homes, yield_function
 
 _DISMISSED = Board.names.index("dismissed")
 
 
 class Team:
-    """The calling thread leads, so a team of one starts no thread."""
+    """The calling thread leads, so a team of one starts no thread.
+
+    Where there are several memory nodes, each member stays on its own: the leader, only while it leads.
+    """
 
     def __init__(self, isa: InstructionSet, threads: int) -> None:
-        self.threads = threads
+        self.threads, self.homes = threads, thread_homes(threads)
         lines = reserve((2 + threads) * LINE_WORDS * 8).view(np.int64).reshape(-1, LINE_WORDS)
         self._board = lines[0, : len(Board.names)]
         self._workspaces = reserve(threads * WORKSPACE_BYTES)
@@ -30,7 +34,10 @@ class Team:
         )
         self._board_address = self._board.ctypes.data
         self._lead = compile_kernel(isa, lead)
-        self._followers = [_Follower(compile_kernel(isa, follow), self._board, index) for index in range(1, threads)]
+        self._followers = [
+            _Follower(compile_kernel(isa, follow), self._board, index, self.at_home(index))
+            for index in range(1, threads)
+        ]
         self.close = weakref.finalize(self, _dismiss, self._followers, self._board)
 
     def run(self, stages: int, count: int) -> int:
@@ -38,7 +45,11 @@ class Team:
         for follower in self._followers:
             if not follower.awake.is_set():
                 follower.awake.set()
-        return self._lead(self._board_address, stages, count)
+        with self.at_home(0):
+            return self._lead(self._board_address, stages, count)
+
+    def at_home(self, member: int) -> AbstractContextManager[None]:
+        return confined_to(self.homes[member]) if self.homes else nullcontext()
 
     def run_kernel(self, kernel: Native, arguments: np.ndarray, items: int) -> None:
         one = np.ones(1, np.int64)
@@ -47,17 +58,18 @@ class Team:
 
 
 class _Follower(threading.Thread):
-    def __init__(self, follow: Native, board: np.ndarray, index: int) -> None:
+    def __init__(self, follow: Native, board: np.ndarray, index: int, at_home: AbstractContextManager[None]) -> None:
         super().__init__(name=f"skerry-{index}", daemon=True)
-        self._follow, self._board, self._index = follow, board, index
+        self._follow, self._board, self._index, self._at_home = follow, board, index, at_home
         self.awake = threading.Event()
         self.start()
 
     def run(self) -> None:
-        while not self._board[_DISMISSED]:
-            self.awake.wait()
-            self._follow(self._board, self._index)
-            self.awake.clear()
+        with self._at_home:
+            while not self._board[_DISMISSED]:
+                self.awake.wait()
+                self._follow(self._board, self._index)
+                self.awake.clear()
 
 
 def _dismiss(followers: list[_Follower], board: np.ndarray) -> None:

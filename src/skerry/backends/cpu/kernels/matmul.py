@@ -61,14 +61,30 @@ class Matmul(Record):
     parts = address()
     panels = integer()  # items for each group
     groups = address()  # with one to spare, of any expert, for the last item to prefetch
+    group_count = address(i64)
+    nodes = address(i64)  # of memory
+
+
+def _group_and_panel(k: Kernel, stage: Matmul, item: Value) -> tuple[Variable, Variable]:
+    """Each memory node holds a slice of every expert's panels. Items run node by node, as the threads' shares do."""
+    panels, nodes = stage.panels, stage.nodes[0]
+    group, panel = Variable(item // panels), Variable(item % panels)
+    with k.when(nodes > 1):
+        groups = stage.group_count[0]
+        within = minimum(item, groups * panels - 1)
+        node = ((within // groups + 1) * nodes - 1) // panels
+        first, stop = panels * node // nodes, panels * (node + 1) // nodes
+        rest = within - first * groups
+        group.value, panel.value = rest // (stop - first), first + rest % (stop - first)
+    return group, panel
 
 
 class _Item:
     """Items run through a group's parts, and through each part's panels."""
 
     def __init__(self, k: Kernel, stage: Matmul, item: Value) -> None:
-        self.group = Group(stage.groups)[item // stage.panels]
-        index, panel = k.variable(i64), Variable(item % stage.panels)
+        group, panel = _group_and_panel(k, stage, item)
+        self.group, index = Group(stage.groups)[group.value], k.variable(i64)
         with k.repeat():
             panels = Part(stage.parts)[index.value].panels
             k.leave_if(panel.value < panels)

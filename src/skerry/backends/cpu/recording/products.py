@@ -64,8 +64,15 @@ class ProductRecorder(Tape):
         gated: Activation | None,
     ) -> None:
         rows, parts = outputs[0].rows, [self._part(x, input_rows, *pair) for pair in zip(linears, outputs, strict=True)]
-        panels = sum(self._weights.plan(linear.weight).panels for linear in (linears[:1] if gated else linears))
-        arguments = Arguments(Matmul, parts=parts, panels=panels, groups=rows.groups)
+        panels = self._weights.fuse([linear.weight for linear in (linears[:1] if gated else linears)])
+        arguments = Arguments(
+            Matmul,
+            parts=parts,
+            panels=panels,
+            groups=rows.groups,
+            group_count=rows.group_count,
+            nodes=self._weights.nodes,
+        )
         label = product_label([self._weights.plan(linear.weight) for linear in linears], rows, self._isa)
         self._calls.append(Call(compile_kernel(self._isa, matmul, gated), arguments, rows.group_count, panels, label))
 
