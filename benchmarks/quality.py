@@ -90,7 +90,7 @@ def compare(bench, options):
         peer = bench.judged(PEER, scheme, partial(bench.peer_file, PEER, scheme))
         rows.append(peer)
         is_first = scheme == options.schemes[0]
-        for series in (PLAIN, *[HAND] * options.hand_picked) if is_first else ():
+        for series in [PLAIN] * ("fast" in options.efforts) + [HAND] * options.hand_picked if is_first else ():
             rows.append(bench.judged(series, scheme, partial(bench.peer_file, series, scheme)))
         for effort in options.efforts if is_first else [effort for effort in options.efforts if effort == "calibrated"]:
             size = scheme if effort == "fast" else peer["size"]
