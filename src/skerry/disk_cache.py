@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+LOCK = "lock"  # the file that a process holds while it uses the folder that it is in
+
 
 def cache_folder() -> Path:
     """Holds quantized models and compiled kernels. Everything in it is disposable."""

@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 import skerry
 from skerry.api.load_options import LoadOptions
 from skerry.cli import options as shared
+from skerry.cli.housekeeping import cache
 from skerry.cli.options import Json, Source, loads_model, numbers
 from skerry.cli.quantizing import quantize
 from skerry.cli.serving import serve
@@ -121,6 +122,7 @@ app.command(cls=_Command)(serve)
 
 
 app.command(cls=_Command)(quantize)
+app.command(cls=_Command)(cache)
 
 
 @app.command(cls=_Command)

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from skerry.checkpoints.atomic import DestinationError
-from skerry.disk_cache import cache_folder
+from skerry.disk_cache import LOCK, cache_folder
 from skerry.errors import SkerryError
 from skerry.formats import F32, FloatFormat, Format
 from skerry.machine import default_threads
 from skerry.models import Model
 from skerry.planning import gguf_formats, plan_formats
 from skerry.quantization.exports import Plan, Recipe, Request, open_output
-from skerry.quantization.keeping import LOCK, digest, locked, source_version
+from skerry.quantization.keeping import digest, locked, source_version
 from skerry.quantization.method import uncalibrated
 from skerry.quantization.quantize import write
 from skerry.quantization.source import source_name, source_origin

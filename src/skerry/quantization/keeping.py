@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from skerry.checkpoints.checkpoint import Checkpoint
-from skerry.disk_cache import source_digest
+from skerry.disk_cache import LOCK, source_digest
 from skerry.quantization.source import source_files
 
-LOCK = "lock"
 _CODE = (
     *("quantization", "planning", "rules", "models", "layers", "text"),
     *("layouts", "weights", "checkpoints", "formats", "backends/cpu/vector"),
