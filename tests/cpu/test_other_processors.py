@@ -12,9 +12,10 @@ from skerry.backends.cpu.kernels.preparation import Preparation, prepare
 from skerry.backends.cpu.kernels.product import product
 from skerry.backends.cpu.kernels.repack import repack
 from skerry.backends.cpu.kernels.rotation import RotationShape, rotate_and_cache
-from skerry.backends.cpu.kernels.routing import route, sort_by_expert
+from skerry.backends.cpu.kernels.routing import route
 from skerry.backends.cpu.kernels.rows import RowSteps, rows
 from skerry.backends.cpu.kernels.scheduling import follow, lead
+from skerry.backends.cpu.kernels.sorting import sort_by_expert, tally_choices
 from skerry.backends.cpu.kernels.tiles import layout_of
 from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
 from skerry.cache.codes import CodedHead
@@ -39,6 +40,7 @@ def test_every_kernel_compiles(foreign):
         (matmul, Activation()),
         (rows, RowSteps(768, 3, True, True, encodings)),
         (route, Routing(60, 4, "sigmoid", groups=ExpertGroups(4, 2, 2)), True),
+        (tally_choices, 60, 4),
         (sort_by_expert, 60, 4),
         (rotate_and_cache, RotationShape(3, 80, 19, True, True, True)),
         (attend, AttentionShape(3, 80, 16)),

@@ -33,6 +33,27 @@ def test_a_quantized_model_gives_the_same_bits_whatever_the_batch_chunks_and_thr
                 start += count
 
 
+@pytest.mark.parametrize("variant", ["granite", "deepseek-v3", "qwen4-moe-two-tables"])
+def test_the_last_layer_computes_only_the_outputs_and_counts_every_token(tiny, variant):
+    decoder = load(tiny(variant).folder).decoder
+    tokens = np.random.default_rng(0).integers(0, decoder.vocabulary, 100).tolist()
+
+    def step(*outputs):
+        chunks = [Chunk(tokens[50 * i : 50 * i + 50], 0, [i], count, i) for i, count in enumerate(outputs)]
+        executor.start_clock()
+        logits = executor.run(chunks).copy()
+        work = sum(sum(stage.work[1:]) for stage in executor.stop_clock() if stage.operation == "experts")
+        return logits, executor.fired_experts(), work
+
+    with closing(CpuExecutor(decoder, LIMITS, threads=2)) as executor:
+        whole, fired, most_work = step(50, 50)
+        for first, second in ((0, 0), (1, 30), (0, 1), (0, 0)):
+            logits, counts, work = step(first, second)
+            np.testing.assert_array_equal(logits, np.concatenate([whole[50 - first : 50], whole[100 - second :]]))
+            np.testing.assert_equal(counts, fired)
+            assert work == pytest.approx(most_work * (1 - (1 - (first + second) / 100) / len(fired)))
+
+
 def test_an_interrupted_description_does_not_spoil_the_next(monkeypatch):
     rows, pack = RowSet.dense(512), Group.pack
     rows.resize(512)

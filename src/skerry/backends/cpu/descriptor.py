@@ -13,7 +13,9 @@ from skerry.executor import STEP_DRAFTS, Chunk, Limits, PageTable
 from skerry.machine import reserve
 from skerry.ops import Heads, Rotation
 
+_FIRST, _COUNT = (Group.names.index(name) for name in ("first", "count"))
 _TURNS_AT_A_TIME = 256
+_BUNDLE_TOKENS = 24  # enough to pay for unpacking a panel, and few enough to share a step among many threads
 _SPAN_ROWS = 48  # query rows that meet a page together; with their sums they about fill the nearest cache
 
 
@@ -36,11 +38,17 @@ class RowSet:
     def __init__(self, capacity: int, most_groups: int) -> None:
         self.capacity, self.count = capacity, counter()
         self.groups, self.group_count = np.zeros((most_groups + 1, len(Group.names)), np.int64), counter()
+        # Dense rows also come in smaller groups, for stages that would otherwise have too few items.
+        self.bundles, self.bundle_count = self.groups[:0], counter()
         self.in_order = np.arange(capacity, dtype=np.int32)
 
     @classmethod
     def dense(cls, capacity: int) -> "RowSet":
-        return cls(capacity, -(-capacity // MAX_TOKENS))
+        """Rows that Python sizes."""
+        rows = cls(capacity, -(-capacity // MAX_TOKENS))
+        rows.bundles = np.zeros((-(-capacity // _BUNDLE_TOKENS) + 1, len(Group.names)), np.int64)
+        rows.bundles[:, _FIRST] = _BUNDLE_TOKENS * np.arange(len(rows.bundles))
+        return rows
 
     def rows_by_expert(self, experts: int) -> np.ndarray:
         groups = self.groups[: self.group_count[0]]
@@ -54,6 +62,8 @@ class RowSet:
             for index in range(groups):
                 first = count * index // groups
                 self.groups[index] = Group.pack(first=first, count=count * (index + 1) // groups - first)
+            self.bundles[:, _COUNT] = np.minimum(count - self.bundles[:, _FIRST], _BUNDLE_TOKENS)
+            self.bundle_count[0] = max(-(-count // _BUNDLE_TOKENS), 1)  # even no rows must be sorted into no groups
             self.group_count[0], self.count[0] = groups, count
 
 
@@ -62,6 +72,7 @@ class Descriptor:
         self.span_tokens, self._context = span_tokens, limits.context
         self.tokens, self.outputs = RowSet.dense(limits.step_tokens), RowSet.dense(limits.step_tokens)
         self.ids, self.output_rows = np.zeros((2, limits.step_tokens), np.int32)
+        self.output_places = np.zeros(limits.step_tokens, np.int32)  # of each row among the outputs, if it is one
         self.spans, self.span_count = np.zeros((limits.step_tokens, len(Span.names)), np.int64), counter()
         self.threads, self.slots = threads, limits.slots
         self.runs, self.run_count = np.zeros((limits.step_tokens, len(Run.names)), np.int64), counter()
@@ -98,6 +109,7 @@ class Descriptor:
             draft_rows.extend(range(len(ids) - chunk.drafted, len(ids)))
             reach = max(reach, chunk.start + count)
         self.ids[: len(ids)], self.output_rows[: len(output_rows)] = ids, output_rows
+        self.output_places[output_rows] = self.outputs.in_order[: len(output_rows)]
         self.spans[: len(spans)] = spans
         if self.slots:
             self.draft_rows[: len(draft_rows)], self.drafts.count[0] = draft_rows, len(draft_rows)

@@ -17,10 +17,11 @@ from skerry.backends.cpu.vector import InstructionSet, best_instruction_set
 from skerry.cache.state import RecurrentState
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits, SlotPositions, check_step
-from skerry.layers.decoder import Decoder, Layer, find
+from skerry.layers.decoder import Block, Decoder, Layer, find
 from skerry.layers.feedforward import RoutedExperts
+from skerry.layers.streams import StreamBlock
 from skerry.machine import default_threads
-from skerry.ops import Convolution, DeltaRule, Heads, Routing
+from skerry.ops import Convolution, DeltaRule, Feedforward, Heads, Routing
 
 # Kernels keep working space for these or unroll over them. Each is many times what any published model needs.
 _MOST_EXPERTS = 4096
@@ -66,13 +67,15 @@ class CpuExecutor:
         if pool_bytes is not None and routed:
             self.pool = ExpertPool(routed, self._weights, pool_bytes, self.team.threads)
         recorder = recording(self.isa, self._step, self._weights, cache, self.pool)
+        if blocks.stop == len(decoder.blocks):
+            recorder.for_outputs = _final_feedforwards(own)
         self._state = recorder.input(decoder.state_width) if blocks.start else None
         result = decoder.forward(recorder, blocks, self._state)
         self._program, buffer = recorder.finish(result)
         self._result, self._result_rows = buffer.all_rows(result.width), buffer.rows.count.data
         self._replay = Program(recorder.replays) if recorder.replays else None
         self._latest: Sequence[Chunk] = ()
-        self._lookups, self._sorted_choices = recorder.lookups, recorder.sorted_choices
+        self._lookups, self._tallies = recorder.lookups, recorder.tallies
         # A page starts with its first layer.
         pages = np.asarray(cache.slots(layers[0].cache)["cache"]) if layers else np.empty(0, np.uint8)
         lookups = [lookup for lookup, _ in self._lookups]
@@ -136,7 +139,7 @@ class CpuExecutor:
         return totals
 
     def fired_experts(self) -> list[np.ndarray]:
-        return [choices.rows_by_expert(experts) for experts, choices in self._sorted_choices]
+        return [tallies[: rows.bundle_count[0]].sum(0, np.int64) for tallies, rows in self._tallies]
 
     def close(self) -> None:
         if self.team.close.alive:
@@ -145,6 +148,13 @@ class CpuExecutor:
             if self.pool:
                 self.pool.close()
             del self._program, self._replay, self._weights, self._step, self._result, self._state, self._lookups
+
+
+def _final_feedforwards(blocks: tuple[Layer, ...]) -> set[Feedforward]:
+    """Those after which no token looks at another. Any other kind of block, such as a dumped one, may show all rows."""
+    if not blocks or not isinstance(blocks[-1], Block | StreamBlock):
+        return set()
+    return set(find(blocks[-1], Feedforward)) - set(find(blocks[:-1], Feedforward))
 
 
 def _check_sizes(blocks: tuple[Layer, ...], layers: list[Heads], group: int) -> None:

@@ -80,7 +80,8 @@ class _Slots:
         """Whether each token has any slot."""
         here = choices >= 0
         tokens, ranks = here.nonzero()
-        self.tokens[: len(tokens)], self.choices.rows.count[0] = tokens, len(tokens)
+        self.tokens[: len(tokens)] = tokens
+        self.choices.rows.resize(len(tokens))
         _array(self.choices)[:, 0], _array(self.weights)[:, 0] = choices[here], weights[here]
         # A token repeats a slot of its own, since zero times another's NaN would not be zero.
         counts = here.sum(1)
@@ -93,7 +94,7 @@ class _Slots:
 
 class _Recorder(Recorder):
     def slots(self, active: int) -> _Slots:
-        rows = RowSet(_TOKENS * active, 0)
+        rows = RowSet.dense(_TOKENS * active)
         tensors = self._new(rows, 1, np.int32), self._new(rows, 1), self._new(self._step.tokens, active)
         for tensor in tensors:
             self._plain(tensor).keep()

@@ -1,8 +1,6 @@
-"""Choosing each token's experts, and sorting the choices so that every expert's tokens lie together."""
+"""Choosing each token's experts."""
 
-from skerry.backends.cpu.kernels.matmul import Group
 from skerry.backends.cpu.kernels.pointwise import sigmoid
-from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.vector import (
     Kernel,
     Record,
@@ -12,7 +10,6 @@ from skerry.backends.cpu.vector import (
     exp,
     f32,
     i32,
-    i64,
     integer,
     maximum,
     where,
@@ -88,49 +85,3 @@ def _in_best_groups(k: Kernel, ranks: Value, groups: ExpertGroups) -> Value:
     with k.loop(groups.kept):
         _take_best(k, remaining)
     return remaining.value.take([expert // size for expert in range(ranks.lanes)]).equals(_TAKEN)
-
-
-class Sort(Record):
-    tokens = address(i64)
-    experts = address()
-    experts_stride = integer()
-    slots = address(i32)  # [tokens, active]: where each choice went
-    slot_tokens = address(i32)
-    groups = address()
-    group_count = address(i64)
-    slot_count = address(i64)
-
-
-def most_groups(tokens: int, experts: int, active: int) -> int:
-    return experts + tokens * active // MAX_TOKENS
-
-
-def sort_by_expert(k: Kernel, experts: int, active: int) -> None:
-    """A counting sort, as one item. An expert with many tokens gets several groups of about the same size."""
-    stage = Sort(k.pointer())
-    choices, slots, slot_tokens = stage.tokens[0] * active, stage.slots, stage.slot_tokens
-
-    def chosen(choice: Value) -> Value:
-        return (stage.experts + choice // active * stage.experts_stride).cast(i32)[choice % active]
-
-    places = k.scratch(i64, experts)
-    with k.loop(experts) as expert:
-        places[expert] = 0
-    with k.loop(choices) as choice:
-        places[chosen(choice)] += 1
-    first, groups = k.variable(i64), k.variable(i64)
-    with k.loop(experts) as expert:
-        left = Variable(places[expert])
-        places[expert] = first.value
-        with k.repeat():
-            k.leave_if(left.value.equals(0))
-            count = left.value // ((left.value + (MAX_TOKENS - 1)) // MAX_TOKENS)
-            Group(stage.groups)[groups.value].write(expert=expert, first=first.value, count=count)
-            groups.value += 1
-            first.value += count
-            left.value -= count
-    with k.loop(choices) as choice:
-        slot = places[chosen(choice)]
-        places[chosen(choice)] = slot + 1
-        slots[choice], slot_tokens[slot] = slot.to(i32), (choice // active).to(i32)
-    stage.group_count[0], stage.slot_count[0] = groups.value, choices

@@ -13,13 +13,15 @@ from skerry.backends.cpu.kernels.product import product
 from skerry.backends.cpu.kernels.tiles import Strip, column_order, reorders
 from skerry.backends.cpu.packing import Packed
 from skerry.backends.cpu.program import Argument, Arguments, Buffer, Call
-from skerry.backends.cpu.recording.handles import Tensor
+from skerry.backends.cpu.recording.handles import RowPass, Tensor
 from skerry.backends.cpu.recording.labels import product_label
 from skerry.backends.cpu.recording.tape import Tape
 from skerry.backends.cpu.vector import compile_kernel
 from skerry.formats import GroupedFormat, InputRounding
 from skerry.ops import Activation, Feedforward, Linear
 from skerry.weights import Weight
+
+_ITEMS_PER_THREAD = 2  # the fewest in a full step for which tokens stay in large groups
 
 
 class ProductRecorder(Tape):
@@ -48,7 +50,10 @@ class ProductRecorder(Tape):
         return outputs
 
     def feedforward(self, x: Tensor, feedforward: Feedforward) -> Tensor:
-        return self._feedforward(x, x.rows, x.rows.in_order, feedforward)
+        if feedforward not in self.for_outputs:
+            return self._feedforward(x, x.rows, x.rows.in_order, feedforward)
+        y = self._feedforward(x, self._step.outputs, self._step.output_rows, feedforward)
+        return Tensor(x.rows, y.width, deferred=RowPass(x.rows, y.width, self._plain(y), self._step.output_places))
 
     def _feedforward(self, x: Tensor, rows: RowSet, input_rows: np.ndarray, feedforward: Feedforward) -> Tensor:
         hidden = self._new(rows, feedforward.gate.weight.shape[-2])
@@ -65,16 +70,14 @@ class ProductRecorder(Tape):
     ) -> None:
         rows, parts = outputs[0].rows, [self._part(x, input_rows, *pair) for pair in zip(linears, outputs, strict=True)]
         panels = self._weights.fuse([linear.weight for linear in (linears[:1] if gated else linears)])
+        groups, count = rows.groups, rows.group_count
+        if rows is self._step.tokens and panels * (len(groups) - 1) < _ITEMS_PER_THREAD * self._step.threads:
+            groups, count = rows.bundles, rows.bundle_count
         arguments = Arguments(
-            Matmul,
-            parts=parts,
-            panels=panels,
-            groups=rows.groups,
-            group_count=rows.group_count,
-            nodes=self._weights.nodes,
+            Matmul, parts=parts, panels=panels, groups=groups, group_count=count, nodes=self._weights.nodes
         )
         label = product_label([self._weights.plan(linear.weight) for linear in linears], rows, self._isa)
-        self._calls.append(Call(compile_kernel(self._isa, matmul, gated), arguments, rows.group_count, panels, label))
+        self._calls.append(Call(compile_kernel(self._isa, matmul, gated), arguments, count, panels, label))
 
     def _part(self, x: Tensor, input_rows: np.ndarray, linear: Linear, output: Tensor) -> Arguments:
         packed = self._weights.plan(linear.weight)

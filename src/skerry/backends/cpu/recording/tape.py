@@ -1,5 +1,6 @@
 """The list of calls under construction, and the ways to get a tensor in the form that a kernel reads."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from skerry.backends.cpu.program import Buffer, Call, Guard, HostCall, Program
 from skerry.backends.cpu.recording.handles import RowPass, Tensor
 from skerry.backends.cpu.vector import InstructionSet
 from skerry.backends.ngram_lookup import NgramLookup
+from skerry.ops import Feedforward
 
 
 class Tape:
@@ -27,7 +29,9 @@ class Tape:
     ) -> None:
         self._isa, self._step, self._weights, self._cache, self._pool = isa, step, weights, cache, pool
         self._calls: list[Call | Guard | HostCall | RowPass] = []
-        self.sorted_choices: list[tuple[int, RowSet]] = []  # of each layer with experts, after their number
+        # For each layer with experts: how often each bundle of its rows chose each one.
+        self.tallies: list[tuple[np.ndarray, RowSet]] = []
+        self.for_outputs: Container[Feedforward] = ()  # those whose result is read only for the step's outputs
         self.states: list[np.ndarray] = []  # uint8 [slots, bytes] for each recurrent operation
         self.replays: list[Call] = []  # which bring the states up to the drafted tokens that were right
         self.lookups: list[tuple[NgramLookup, Buffer]] = []  # each fills its buffer before a step's native call
