@@ -18,7 +18,7 @@ from skerry.backends.cpu.vector import (
     Kernel,
     Pointer,
     Value,
-    exp,
+    exp2,
     f32,
     i32,
     i64,
@@ -90,14 +90,23 @@ class _Section:
             filled = minimum(item.position + item.count - start, PAGE_TOKENS)
             page = self._reader.page(number, filled)
             self._reader.score((first_row, rows), page, filled)
+            # Three short loops, where one long chain for each row would leave the core waiting.
             with k.loop(first_row, rows) as row:
-                self._weigh(row, item.position + row // shape.group - start, Softmax(states, row, size))
+                self._raise_largest(row, item.position + row // shape.group - start, Softmax(states, row, size))
+            with k.loop(first_row, rows, k.isa.lanes) as row:
+                (self._reader.decays + row).store(exp2((self._reader.decays + row).load(k.isa.lanes)))
+            with k.loop(first_row, rows) as row:
+                self._weigh(row, Softmax(states, row, size))
             self._reader.mix((first_row, rows), page, filled, lambda row: Softmax(states, row, size).sums)
 
-    def _weigh(self, row: Value, last_visible: Value, softmax: Softmax) -> None:
-        """Turn a row's scores into weights, and note by how much the earlier pages' sums must shrink."""
-        k, lanes = self._k, self._k.isa.lanes
-        places = {first: self._reader.scores + row * PAGE_TOKENS + first for first in range(0, PAGE_TOKENS, lanes)}
+    def _scores(self, row: Value) -> dict[int, Pointer]:
+        return {
+            first: self._reader.scores + row * PAGE_TOKENS + first for first in range(0, PAGE_TOKENS, self._k.isa.lanes)
+        }
+
+    def _raise_largest(self, row: Value, last_visible: Value, softmax: Softmax) -> None:
+        """Mask a row's scores, and note the logarithm of how much the earlier pages' sums must shrink."""
+        k, lanes, places = self._k, self._k.isa.lanes, self._scores(row)
         first_visible = maximum(last_visible + 1 - self._window, 0)
         with k.when((last_visible < PAGE_TOKENS - 1) | (first_visible > 0)):
             for first, place in places.items():
@@ -106,11 +115,14 @@ class _Section:
                 place.store(where(visible, place.load(lanes), -math.inf))
         before = softmax.largest[0]
         largest = maximum(places[0].load(PAGE_TOKENS).max(), before)
-        decay = exp(before - largest)
-        denominators = softmax.denominators.load(lanes) * decay
-        for place in places.values():
-            weights = exp(place.load(lanes) - largest)
+        softmax.largest[0], self._reader.decays[row] = largest, before - largest
+
+    def _weigh(self, row: Value, softmax: Softmax) -> None:
+        """Turn a row's scores into weights."""
+        lanes, largest = self._k.isa.lanes, softmax.largest[0]
+        denominators = softmax.denominators.load(lanes) * self._reader.decays[row]
+        for place in self._scores(row).values():
+            weights = exp2(place.load(lanes) - largest)
             place.store(weights)
             denominators += weights
         softmax.denominators.store(denominators)
-        softmax.largest[0], self._reader.decays[row] = largest, decay

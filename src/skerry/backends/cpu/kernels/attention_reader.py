@@ -27,7 +27,7 @@ class Reader(ABC):
         self._k, self._space, self._stage, self._item, self._shape = k, space, stage, item, shape
         self._tile_vectors = (k.isa.registers - 4) // (_TILE_ROWS + 1) if k.isa.registers > 16 else 2
         self.scores = space.take(f32, shape.most_rows * PAGE_TOKENS)  # the softmax turns them into weights
-        self.decays = space.take(f32, shape.most_rows)  # by how much each row's earlier sums must shrink
+        self.decays = space.take(f32, shape.most_rows + k.isa.lanes)  # by how much each row's earlier sums must shrink
 
     @abstractmethod
     def take_query(self, row: Value, source: Pointer) -> None: ...

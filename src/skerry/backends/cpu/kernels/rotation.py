@@ -10,6 +10,9 @@ from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, int
 from skerry.cache.codes import CodedHead
 from skerry.cache.layout import PAGE_TOKENS
 
+_TOKENS_AHEAD = 4
+_LINE_FLOATS = 16
+
 
 @dataclass(frozen=True)
 class RotationShape:
@@ -47,6 +50,7 @@ def rotate_and_cache(k: Kernel, shape: RotationShape) -> None:
     key = k.scratch(f32, size)
     with k.loop(span.count) as offset:
         token, position = span.first + offset, span.position + offset
+        _prefetch(k, stage, shape, head, token + _TOKENS_AHEAD)
         turns = stage.turns + position * (2 * shape.pairs)
         with k.loop(head * shape.group, (head + 1) * shape.group) as query_head:
             query = (stage.queries + token * stage.queries_stride).cast(f32) + query_head * size
@@ -65,6 +69,18 @@ def rotate_and_cache(k: Kernel, shape: RotationShape) -> None:
             writer.value(value)
         else:
             _store_halves(k, shape, key, value, stage.keys(page, head, size), place)
+
+
+def _prefetch(k: Kernel, stage: Rotate, shape: RotationShape, head: Value, token: Value) -> None:
+    """A head's pieces of the rows lie too far apart for the processor to foresee."""
+    for rows, stride, floats, write in (
+        (stage.queries, stage.queries_stride, shape.group * shape.head_size, False),
+        (stage.keys_in, stage.keys_in_stride, shape.head_size, False),
+        (stage.values, stage.values_stride, shape.head_size, False),
+        (stage.output, stage.output_stride, shape.group * shape.head_size, True),
+    ):
+        with k.loop(0, floats, _LINE_FLOATS) as channel:
+            ((rows + token * stride).cast(f32) + head * floats + channel).prefetch(write=write)
 
 
 def _store_halves(k: Kernel, shape: RotationShape, key: Pointer, value: Pointer, keys: Pointer, place: Value) -> None:

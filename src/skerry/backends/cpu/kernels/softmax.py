@@ -1,8 +1,8 @@
-"""The running state of an online softmax, and how two states merge."""
+"""The running state of an online softmax, and how two states merge. Scores are logarithms to base 2."""
 
 from skerry.backends.cpu.kernels.rows import vectors
 from skerry.backends.cpu.kernels.tiles import round_up
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, exp, f32, fma, maximum
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, exp2, f32, fma, maximum
 
 LOWEST = -1e30  # stands for the maximum of no scores; unlike -inf it can be subtracted from itself
 
@@ -30,7 +30,7 @@ def merge(k: Kernel, merged: Pointer, states: Pointer, rows: Value, value_size: 
     with k.loop(rows) as row:
         into, other = Softmax(merged, row, value_size), Softmax(states, row, value_size)
         largest = maximum(into.largest[0], other.largest[0])
-        kept, added = exp(into.largest[0] - largest), exp(other.largest[0] - largest)
+        kept, added = exp2(into.largest[0] - largest), exp2(other.largest[0] - largest)
         into.largest[0] = largest
         for offset, lanes in vectors(k, round_up(value_size, 16) + 16):  # the denominators too
             place = into.sums + offset

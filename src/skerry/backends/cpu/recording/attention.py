@@ -24,7 +24,7 @@ from skerry.backends.cpu.program import Argument, Arguments, Call
 from skerry.backends.cpu.recording.handles import Tensor
 from skerry.backends.cpu.recording.labels import ATTENTION, attention_label
 from skerry.backends.cpu.recording.products import ProductRecorder
-from skerry.backends.cpu.vector import compile_kernel
+from skerry.backends.cpu.vector import LOG2_E, compile_kernel
 from skerry.cache.layout import PAGE_TOKENS
 from skerry.errors import SkerryError
 from skerry.ops import Heads, Linear, Norm, Rotation
@@ -161,9 +161,9 @@ class AttentionRecorder(ProductRecorder):
             Attend,
             queries=self._plain(queries),
             output=self._plain(output),
-            score_scale=heads.score_scale,
+            score_scale=heads.score_scale * LOG2_E,
             window=min(heads.window or _ENDLESS, _ENDLESS),
-            sinks=heads.sinks.floats() if heads.sinks else 0,
+            sinks=heads.sinks.floats() * LOG2_E if heads.sinks else 0,
             sections=self._step.sections,
             partials=self._cache.partials,
             arrivals=self._cache.arrivals,
