@@ -16,7 +16,7 @@ from skerry.quantization.exports.method import Listed, Method, commonest_scheme,
 
 class CompressedTensors(Method):
     quantizes_head = True
-    has_one_expert_scheme = True
+    transformers_unpacks = True
 
     def packs(self, shape: tuple[int, int]) -> bool:
         return True
@@ -70,7 +70,7 @@ class CompressedTensors(Method):
         if len(schemes) > 1:
             return ["transformers needs one format for the experts of all layers, so it will not load this folder."]
         if any(scheme.activations or scheme.zero_points for scheme in schemes):
-            return ["transformers does not load experts that are W8A8 or have zero points."]
+            return ["transformers will not load experts that are W8A8 or have zero points. It loads W8A16 and W4A16."]
         return []
 
 

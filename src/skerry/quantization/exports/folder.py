@@ -28,6 +28,7 @@ from skerry.quantization.exports.folder_plan import FolderPlanner, Schemes
 from skerry.quantization.exports.method import Method
 from skerry.quantization.exports.output import Output, Plan, Recipe, Written
 from skerry.quantization.exports.request import Request
+from skerry.quantization.exports.stacking import left_unstacked, with_floats_stacked
 from skerry.quantization.pieces import EncodedWeights, cut_part, encoded, grouped_format
 from skerry.quantization.source import files_beside
 from skerry.rules import Rule
@@ -63,9 +64,10 @@ class FolderOutput(Output):
 
     def plan(self, rules: Sequence[Rule] = ()) -> Plan:
         plan = self._planner.plan(rules)
-        schemes = self._planner.schemes(_outlined(plan))
+        weights = _outlined(plan)
+        schemes = self._planner.schemes(weights)
         self._configs(schemes)  # refuses what the config cannot say
-        self._warn(schemes)
+        self._warn(schemes, self._tensors(weights))
         return plan
 
     def candidates(self, weight: Weight) -> Sequence[GroupedScheme]:
@@ -81,7 +83,7 @@ class FolderOutput(Output):
         return list(filter(None, fitted))
 
     def together(self, weight: Weight) -> Sequence[Weight]:
-        if weight.role == "expert" and self._method.has_one_expert_scheme and not self.model.experts_stay_fused:
+        if weight.role == "expert" and self._method.transformers_unpacks and not self.model.experts_stay_fused:
             return [each for each in self._planner.unit_of if each.role == "expert"]
         return self._planner.unit_of[weight].weights if weight in self._planner.unit_of else (weight,)
 
@@ -94,7 +96,7 @@ class FolderOutput(Output):
 
     def size(self, plan: Plan, recipe: Recipe) -> int:
         weights = _outlined(plan)
-        tensors = folder_tensors(self.model, weights, self._planner.floats)
+        tensors = self._tensors(weights)
         schemes = self._planner.schemes(weights)
         return self._size(self._shards(tensors, recipe, lambda part: iter(())), self._configs(schemes))
 
@@ -106,8 +108,8 @@ class FolderOutput(Output):
     ) -> Written:
         weights, every = {old: new for old, new in weights.items() if new is not old}, self.model.decoder.weights
         schemes = self._planner.schemes(weights)
-        configs, tensors = self._configs(schemes), folder_tensors(self.model, weights, self._planner.floats)
-        self._warn(schemes)
+        configs, tensors = self._configs(schemes), self._tensors(weights)
+        self._warn(schemes, tensors)
         pieces = (piece for part in tensors.values() for piece in cut_part(part, part, threads))
         values = sum(math.prod(part.shape) for part in tensors.values())
         advance = _rescaled(advance, values, sum(weight.size for weight in every))
@@ -127,9 +129,18 @@ class FolderOutput(Output):
         )
         return Written(self.request.path, size, dict(formats.most_common()))
 
-    def _warn(self, schemes: Schemes) -> None:
-        listed = listing.listed_modules(self.model, schemes)
-        for caveat in (*listing.caveats(self.model, self._planner, schemes), *self._method.caveats(listed)):
+    def _tensors(self, weights: Mapping[Weight, Weight]) -> Mapping[str, Part]:
+        tensors = folder_tensors(self.model, weights, self._planner.floats)
+        if not self._method.transformers_unpacks:
+            return tensors
+        return with_floats_stacked(self.model, tensors, self.request.split_size)
+
+    def _warn(self, schemes: Schemes, tensors: Mapping[str, Part]) -> None:
+        caveats = listing.caveats(self.model, self._planner, schemes)
+        caveats += self._method.caveats(listing.listed_modules(self.model, schemes))
+        if self._method.transformers_unpacks and (name := left_unstacked(self.model, tensors)):
+            caveats.append(f"transformers will not load this folder, since it expects {name} to be quantized.")
+        for caveat in caveats:
             if caveat not in self._warned:
                 self._warned.add(caveat)
                 logging.getLogger("skerry").warning(caveat)

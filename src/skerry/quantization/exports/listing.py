@@ -53,5 +53,8 @@ def caveats(model: Model, planner: FolderPlanner, schemes: Schemes) -> list[str]
             notes.append("vLLM's kernels need groups of 32, 64 or 128 that divide the rows.")
             break
     if model.experts_stay_fused and any(unit.role == "expert" for unit in quantized):
-        notes.append(f"transformers has no way of its own to load quantized {model.architecture} experts.")
+        notes.append(
+            f"transformers by itself cannot load quantized {model.architecture} experts, and leaves them random. "
+            "See docs/exports.md for the readers that can."
+        )
     return notes

@@ -27,7 +27,7 @@ class Method(ABC):
     quantizes_head = False
     has_short_groups = False
     mixes_schemes = True
-    has_one_expert_scheme = False  # as transformers reads it
+    transformers_unpacks = False  # whether it unpacks experts as it stacks them, by one scheme for the whole model
     config_file: str | None = None  # where older readers look for a copy of the config
 
     def packs(self, shape: tuple[int, int]) -> bool:
