@@ -1,6 +1,7 @@
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import pytest
 
+from tests.models.conftest import tiny  # noqa: F401  (a fixture)
 from tests.tiny import save_tiny
 
 

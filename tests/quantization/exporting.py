@@ -37,10 +37,10 @@ def export(source, out, scheme=None, format=None, rules=(), **options):
     return output.model, weights
 
 
-def assert_holds(folder, model, weights):
-    for old, new in zip(model.decoder.weights, load(folder).decoder.weights, strict=True):
-        assert old.name == new.name
-        np.testing.assert_array_equal(new.floats(), weights.get(old, old).floats(), old.name)
+def assert_holds(path, model, weights):
+    for old, new in zip(model.decoder.weights, load(path).decoder.weights, strict=True):
+        expected = weights[old] if path.is_dir() else model.gguf_weight(old, weights[old])
+        assert np.array_equal(new.floats(), expected.floats()), old.name
 
 
 def logits(decoder):

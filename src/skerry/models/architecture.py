@@ -28,6 +28,7 @@ class Architecture:
     zero_centred_norms: bool = False  # whether Hugging Face files store a norm's weight less 1
     partial_rotation: bool = False  # whether partial_rotary_factor applies
     experts_stay_fused: bool = False  # whether transformers lacks a way to load its experts one by one
+    interleaves_experts: bool = False  # whether the rows of their gates and up projections alternate
     gguf_interleaves: bool = False  # whether llama.cpp's converter reorders query and key rows into interleaved pairs
     gguf_divides_frequencies: bool = False  # whether llama.cpp reads rope_freqs.weight
     gguf_has_windows: bool = False  # whether llama.cpp reads attention.sliding_window

@@ -33,6 +33,7 @@ class Model:
         self.checkpoint = checkpoint
         self.architecture = architecture.model_type
         self.experts_stay_fused = architecture.experts_stay_fused
+        self.interleaves_experts = architecture.interleaves_experts
         self._gguf_name = architecture.gguf_name
         self._builder = Builder(architecture, settings, Tensors(checkpoint, architecture.skipped))
         self.decoder = architecture.build(self._builder)

@@ -47,7 +47,7 @@ class Tensors:
             plain = unwrapped(name)
             self._wrapped[plain] = name
             if self._stored.setdefault(plain, part) is not part:
-                self._refuse(f"{name} and {self._stored[plain].name} are the same weight")
+                self.refuse(f"{name} and {self._stored[plain].name} are the same weight")
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
         return self._stored[tensor].shape if tensor in self._stored else None
@@ -109,13 +109,13 @@ class Tensors:
     def take(self, tensor: str, shape: tuple[int, ...]) -> Part:
         """Files differ in whether they keep axes of size 1 before the last."""
         if tensor not in self._stored:
-            self._refuse(f"the model needs the tensor {tensor}, which is missing")
+            self.refuse(f"the model needs the tensor {tensor}, which is missing")
         stored = self._stored[tensor]
         self._used.append(tensor)
         if stored.shape == shape:
             return stored
         if _squeezed(stored.shape) != _squeezed(shape):
-            self._refuse(f"{tensor} has the shape {list(stored.shape)}, but the model's config needs {list(shape)}")
+            self.refuse(f"{tensor} has the shape {list(stored.shape)}, but the model's config needs {list(shape)}")
         return _run(stored, 0, shape)
 
     def skip_layers(self, layers: range) -> None:
@@ -125,7 +125,7 @@ class Tensors:
         skipped, used = re.compile("|".join(self._skipped)), set(self._used)
         if unused := [name for name in self._stored if name not in used and not skipped.match(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
-            self._refuse(f"the model that its config describes does not use {', '.join(unused[:3])}{more}")
+            self.refuse(f"the model that its config describes does not use {', '.join(unused[:3])}{more}")
 
     def _spellings(self, name: Name, layer: int | None, suffix: str) -> list[str | Half]:
         huggingface, gguf = _full_names(name, layer, suffix)
@@ -144,7 +144,7 @@ class Tensors:
                 return spelling
         return None
 
-    def _refuse(self, fault: str) -> NoReturn:
+    def refuse(self, fault: str) -> NoReturn:
         assert self._checkpoint
         raise SkerryError(
             f"{self._checkpoint.path}: {fault}. The checkpoint is damaged or is a variant that Skerry does not run; "

@@ -1,7 +1,8 @@
 """Where a weight's bytes come from: a stored tensor, or something made from stored tensors as it is read."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -91,6 +92,27 @@ def rows_within(whole: Part, part: Part) -> np.ndarray | None:
     source, picks = part.taken_from
     rows = rows_within(whole, source)
     return None if rows is None else rows[picks]
+
+
+def concatenated(parts: Sequence[Part], shape: tuple[int, ...]) -> Part:
+    """The rows of parts that have one format, one part after another."""
+    starts = [0, *itertools.accumulate(map(row_count, parts))]
+
+    def read(first: int, stop: int) -> np.ndarray:
+        spans = zip(parts, starts, starts[1:], strict=False)
+        return np.concatenate(
+            [part.rows(max(first, a) - a, min(stop, b) - a) for part, a, b in spans if a < stop and b > first]
+        )
+
+    return Derived(parts[0].name, parts[0].path, parts[0].format, shape, read)
+
+
+def picked_from_both(first: Part, second: Part, picks: np.ndarray) -> Part:
+    """As `picked`, from two matrices or two biases of one shape and format that are numbered through."""
+    both = concatenated((first, second), (2, *first.shape))
+    if len(first.shape) > 1:
+        return picked_rows(both, picks)
+    return computed(both, picks.shape, lambda values: values.ravel()[picks])
 
 
 def picked(source: Part, picks: np.ndarray) -> Part:

@@ -9,7 +9,7 @@ from skerry.models import hyperparameters as hp
 from skerry.models import names, rope
 from skerry.models.architecture import Architecture
 from skerry.models.builder import Builder
-from skerry.models.interleaved_experts import interleaved_experts
+from skerry.models.interleaved_experts import interleaved_experts, keeps_halves
 from skerry.models.names import Name
 from skerry.models.settings import POSITIVE, Setting
 from skerry.ops import Activation, Feedforward
@@ -31,12 +31,13 @@ def build(builder: Builder) -> Decoder:
     for setting, usual in ((SHARPNESS, 1.702), (LIMIT, 7.0)):
         builder.llama_cpp_ignores(setting, round(settings.get(setting, usual), 6), assumes=usual)
     activation = Activation(settings.used[SHARPNESS], settings.used[LIMIT], up_offset=1.0)
+    halves = keeps_halves(settings)
 
     def block(layer: int) -> Block:
         attention = builder.attention(layer, slides=lambda index: index % 2 == 0, sinks=True)
         routing = builder.routing(layer)
         router = builder.linear(ROUTER, layer, (routing.experts, builder.width), biased=True)
-        gate, up, down = interleaved_experts(builder.tensors, layer, routing.experts, builder.width, width)
+        gate, up, down = interleaved_experts(builder.tensors, layer, routing.experts, builder.width, width, halves)
         experts = RoutedExperts(router, routing, Feedforward(gate, up, down, activation))
         return builder.block(layer, attention, experts, feedforward_norm=names.POST_ATTENTION_NORM)
 
@@ -54,6 +55,7 @@ ARCHITECTURE = Architecture(
     build=build,
     quantization_rules=quantization_rules,
     experts_stay_fused=True,
+    interleaves_experts=True,
     gguf_has_windows=True,
     gguf_defaults=MappingProxyType({rope.YARN_TRUNCATES: False, hp.WINDOW: 128}),  # as in every published config
     config_defaults=MappingProxyType(

@@ -11,6 +11,7 @@ from skerry.errors import SkerryError
 from skerry.formats import F16, FloatFormat, GroupedFormat, GroupedScheme, format_name
 from skerry.layouts.awq import packed_outputs
 from skerry.layouts.modules import packed
+from skerry.quantization.exports.gptq import module_patterns
 from skerry.quantization.exports.method import Listed, Method, fields_of
 
 
@@ -38,13 +39,15 @@ class Awq(Method):
                 f"AWQ has one group size for a model, so it cannot mix {format_name(scheme)} with "
                 f"{format_name(others[0])}. Give the rules that size, or use --format compressed-tensors."
             )
+        plain = [each for each in listed if not each.scheme]
         return {
             "quant_method": "awq",
             "version": "gemm",
             "bits": 4,
             "group_size": scheme.group or -1,
             "zero_point": True,
-            "modules_to_not_convert": [name for each in listed if not each.scheme for name in each.names],
+            "modules_to_not_convert": [name for each in plain for name in each.names],
+            "dynamic": {f"-:{pattern}": {} for pattern in module_patterns(plain)},  # the same, for GPTQModel
         }
 
     def caveats(self, listed: Sequence[Listed]) -> list[str]:

@@ -13,13 +13,16 @@ from skerry.ops import Linear
 from skerry.quantization.exports.units import expert_module
 from skerry.quantization.pieces import encoded_part
 from skerry.weights import Part, Weight, computed, picked_rows, row_count
-from skerry.weights.parts import Derived, rows_within
+from skerry.weights.parts import Derived, picked_from_both, rows_within
 
 
-def folder_tensors(model: Model, weights: Mapping[Weight, Weight], floats: FloatFormat) -> dict[str, Part]:
+def folder_tensors(
+    model: Model, weights: Mapping[Weight, Weight], floats: FloatFormat, halves: bool
+) -> dict[str, Part]:
     """Each is floats, other plain numbers, or a quantized module's `X.weight` in a `GroupedFormat`.
 
-    `floats` is the type for what the source had quantized and the folder does not.
+    `floats` is the type for what the source had quantized and the folder does not. `halves` is for interleaved experts,
+    as `keeps_halves` explains.
     """
     readers: dict[str, list[Weight]] = defaultdict(list)
     for weight in model.decoder.weights:
@@ -27,6 +30,8 @@ def folder_tensors(model: Model, weights: Mapping[Weight, Weight], floats: Float
             readers[name].append(weight)
     without_tables, tables = take_scaled_tables(model.checkpoint)
     tensors = dict(_separate_experts(model, weights, floats))
+    if halves:
+        tensors |= _as_halves(tensors)
     separate = {name for weight in _separated(model, weights) for name in model.origin(weight).tensors}
     for name, stored in model.stored_tensors.items():
         if name in separate or name in tables:
@@ -54,8 +59,9 @@ def _separated(model: Model, weights: Mapping[Weight, Weight]) -> Iterator[Weigh
     for linear in find(model.decoder, Linear):
         weight = linear.weight
         if weight.role == "expert":
-            stored = model.stored_tensors[model.origin(weight).tensors[0]]
-            if is_quantized(weights.get(weight)) or not isinstance(stored.format, FloatFormat):
+            first, *others = model.origin(weight).tensors
+            was_quantized = not isinstance(model.stored_tensors[first].format, FloatFormat)
+            if is_quantized(weights.get(weight)) or was_quantized or (others and model.interleaves_experts):
                 yield from filter(None, (weight, linear.bias))
 
 
@@ -67,6 +73,15 @@ def _separate_experts(
         for expert, part in enumerate(_cut(weights.get(weight, weight), weight.shape[0])):
             name = f"{expert_module(model, weight, expert)}.{weight.name.rpartition('.')[2]}"
             yield name, _finished(_shaped(part, weight.shape[1:]), weight in weights, stored, floats)
+
+
+def _as_halves(experts: Mapping[str, Part]) -> Iterator[tuple[str, Part]]:
+    for name, gate in experts.items():
+        if (other := name.replace(".gate_proj.", ".up_proj.")) != name:
+            alternating = np.arange(2 * gate.shape[0]).reshape(2, -1).T.reshape(2, -1)
+            for half, picks in zip((name, other), alternating, strict=True):
+                both = picked_from_both(gate, experts[other], picks)
+                yield half, both if both.format == gate.format else encoded_part(both, gate.format)
 
 
 def _shaped(part: Part, shape: tuple[int, ...]) -> Part:

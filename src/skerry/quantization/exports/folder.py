@@ -21,6 +21,7 @@ from skerry.errors import SkerryError
 from skerry.formats import FloatFormat, Format, GroupedFormat, GroupedScheme
 from skerry.layouts.gptq import ELEMENTS
 from skerry.models import Model
+from skerry.models.interleaved_experts import HALVING_METHODS, WRITER_VERSION
 from skerry.quantization.exports import awq, compressed_tensors, gptq, listing
 from skerry.quantization.exports.contents import folder_tensors, is_quantized
 from skerry.quantization.exports.destination import WRITER, WRITER_KEY, check_folder
@@ -51,6 +52,7 @@ class FolderOutput(Output):
         super().__init__(model, request)
         self._method = _METHODS[request.format]
         self._planner = FolderPlanner(model, request, self._method)
+        self._halves = model.interleaves_experts and request.format in HALVING_METHODS
         self._place = Path(os.path.realpath(request.path))  # a link to a folder stays a link
         self._warned: set[str] = set()
 
@@ -130,14 +132,13 @@ class FolderOutput(Output):
         return Written(self.request.path, size, dict(formats.most_common()))
 
     def _tensors(self, weights: Mapping[Weight, Weight]) -> Mapping[str, Part]:
-        tensors = folder_tensors(self.model, weights, self._planner.floats)
+        tensors = folder_tensors(self.model, weights, self._planner.floats, self._halves)
         if not self._method.transformers_unpacks:
             return tensors
         return with_floats_stacked(self.model, tensors, self.request.split_size)
 
     def _warn(self, schemes: Schemes, tensors: Mapping[str, Part]) -> None:
-        caveats = listing.caveats(self.model, self._planner, schemes)
-        caveats += self._method.caveats(listing.listed_modules(self.model, schemes))
+        caveats = listing.caveats(self.model, self._method, self._planner, schemes)
         if self._method.transformers_unpacks and (name := left_unstacked(self.model, tensors)):
             caveats.append(f"transformers will not load this folder, since it expects {name} to be quantized.")
         for caveat in caveats:
@@ -148,6 +149,8 @@ class FolderOutput(Output):
     def _configs(self, schemes: Schemes) -> dict[str, bytes]:
         quantization = self._method.config(listing.listed_modules(self.model, schemes))
         config = {**self.model.checkpoint.metadata, "quantization_config": quantization}
+        if self._halves:
+            config.pop(str(WRITER_VERSION.config_key), None)  # an old one would say that they are not halves
         if text := config.get("text_config"):
             config["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}
         copy = {self._method.config_file: json_file(quantization)} if self._method.config_file else {}

@@ -76,8 +76,7 @@ class FolderPlanner:
             weight: weight.format if isinstance(weight.format, FloatFormat) else self.floats for weight in deciding
         }
         for unit in self.units:
-            usual = None if unit.role == "head" else self.usual
-            wanted = {weight: _wanted(deciding[weight], usual) for weight in unit.weights}
+            wanted = {weight: self._wanted(unit, deciding[weight]) for weight in unit.weights}
             schemes = {weight: scheme and self.fitted(unit, scheme) for weight, scheme in wanted.items()}
             if scheme := self._common(unit, schemes):
                 plan |= dict.fromkeys(unit.weights, scheme)
@@ -87,6 +86,16 @@ class FolderPlanner:
                 "Check the rules and --group-size, or use --format gguf."
             )
         return plan
+
+    def _wanted(self, unit: Unit, rule: Rule | None) -> GroupedScheme | None:
+        if rule is None:
+            return None if unit.role == "head" else self.usual
+        if not isinstance(scheme := rule.format, GroupedScheme):
+            return None
+        # A rule that names no group has the usual one, which shrinks as the scheme's does.
+        if scheme.group == KERNEL_GROUPS[-1] and any(columns % scheme.group for _, columns in unit.shapes):
+            return replace(scheme, group=self._dividing_group())
+        return scheme
 
     def _check_rules(self, deciding: dict[Weight, Rule | None]) -> None:
         """A broad rule passes over what the format leaves unquantized, but not one that asks for nothing else."""
@@ -154,9 +163,3 @@ class FolderPlanner:
                     f"{' and '.join(names)}. Give one format to all of {unit.name}."
                 )
         return scheme
-
-
-def _wanted(rule: Rule | None, usual: GroupedScheme | None) -> GroupedScheme | None:
-    if rule is None:
-        return usual
-    return rule.format if isinstance(rule.format, GroupedScheme) else None

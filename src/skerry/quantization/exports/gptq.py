@@ -45,25 +45,29 @@ class Gptq(Method):
         dynamic = {
             ("+:" if scheme else "-:") + pattern: _settings(scheme) if scheme else {}
             for scheme, group in others.items()
-            for pattern in _patterns(group)
+            for pattern in module_patterns(group)
         }
         # Every reader takes version 1, but it cannot hold a zero point of 0.
         version = "gptq_v2" if any(each.scheme and each.scheme.zero_points for each in listed) else "gptq"
         fixed = {"desc_act": False, "lm_head": False, "pack_dtype": "int32", "checkpoint_format": version}
-        return {"quant_method": "gptq", **_settings(usual), **fixed, "dynamic": dynamic}
+        quantized = [name for each in listed if each.scheme for name in each.names]  # transformers reads only this list
+        modules = {"modules_in_block_to_quantize": [quantized], "dynamic": dynamic}
+        return {"quant_method": "gptq", **_settings(usual), **fixed, **modules}
 
     def caveats(self, listed: Sequence[Listed]) -> list[str]:
-        schemes = [each.scheme for each in listed if each.scheme]
-        if all(scheme.element in ("int4", "int8") and not scheme.zero_points for scheme in schemes):
-            return []
-        return ["vLLM loads GPTQ only at 4 or 8 bits with no zero points. It takes more as compressed-tensors."]
+        schemes, caveats = {each.scheme for each in listed if each.scheme}, []
+        if any(scheme.element in ("int2", "int3") or scheme.zero_points for scheme in schemes):
+            caveats.append("vLLM loads GPTQ only at 4 or 8 bits with no zero points. Try --format compressed-tensors.")
+        if len(schemes) > 1:
+            caveats.append("transformers by itself will not load a GPTQ folder that mixes formats.")
+        return caveats
 
 
 def _settings(scheme: GroupedScheme) -> dict[str, int | bool]:
     return {"bits": int(scheme.element[-1]), "group_size": scheme.group or -1, "sym": not scheme.zero_points}
 
 
-def _patterns(listed: Iterable[Listed]) -> list[str]:
+def module_patterns(listed: Iterable[Listed]) -> list[str]:
     """Readers put different wrappers around the decoder, so a block's module is matched from its layer on."""
     patterns: dict[str, None] = {}
     layers: dict[str, dict[str, None]] = defaultdict(dict)

@@ -7,7 +7,7 @@ from skerry.ops import Linear
 from skerry.ops.attention import LatentHeads
 from skerry.progress import counted
 from skerry.quantization.exports.folder_plan import KERNEL_GROUPS, FolderPlanner, Schemes
-from skerry.quantization.exports.method import Listed
+from skerry.quantization.exports.method import Listed, Method
 from skerry.quantization.exports.units import module_names
 
 
@@ -39,8 +39,7 @@ def _skipped(model: Model) -> list[Listed]:
     return [Listed(list(experts), None, are_experts=True), Listed(others, None)]
 
 
-def caveats(model: Model, planner: FolderPlanner, schemes: Schemes) -> list[str]:
-    """Those that hold for every kind of folder."""
+def caveats(model: Model, method: Method, planner: FolderPlanner, schemes: Schemes) -> list[str]:
     notes, quantized = [], {unit: scheme for unit, scheme in schemes.items() if scheme}
     if planner.usual != planner.asked:
         notes.append(
@@ -52,9 +51,10 @@ def caveats(model: Model, planner: FolderPlanner, schemes: Schemes) -> list[str]
         if scheme.group and (scheme.group not in KERNEL_GROUPS or any(n % scheme.group for _, n in unit.shapes)):
             notes.append("vLLM's kernels need groups of 32, 64 or 128 that divide the rows.")
             break
-    if model.experts_stay_fused and any(unit.role == "expert" for unit in quantized):
+    loads_experts = method.transformers_unpacks and not model.experts_stay_fused
+    if not loads_experts and any(unit.role == "expert" for unit in quantized):
         notes.append(
-            f"transformers by itself cannot load quantized {model.architecture} experts, and leaves them random. "
-            "See docs/exports.md for the readers that can."
+            "transformers by itself cannot load these quantized experts, and leaves them random. "
+            "Skerry's docs/exports.md lists the readers that can."
         )
-    return notes
+    return notes + method.caveats(listed_modules(model, schemes))

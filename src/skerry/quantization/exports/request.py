@@ -75,7 +75,7 @@ def checked_request(
             grouped = replace(grouped, group=size if size > 0 else None)
             scheme = format_name(grouped)
         check_held(format, grouped)
-    most = None if split_size is None else byte_size("split_size", split_size)
+    most = None if split_size is None else whole_number("split_size", byte_size("split_size", split_size), 1)
     return Request(path, format, scheme, most, card, force, for_user=True)
 
 
@@ -84,9 +84,10 @@ def names_group(scheme: str) -> bool:
 
 
 def _scheme_named(name: str) -> str:
-    """A group that the user named stays in the name, even if it is the usual one."""
-    grouped = grouped_scheme_named(name)
-    return format_name(grouped) if grouped and names_group(name) else any_scheme_named(name)
+    """It has a group just if the user named one, even the usual one."""
+    if (grouped := grouped_scheme_named(name)) is None:
+        return any_scheme_named(name)
+    return format_name(grouped) if names_group(name) else re.sub(r"_G\d+", "", format_name(grouped))
 
 
 def check_held(format: str, scheme: Format | GroupedScheme) -> None:

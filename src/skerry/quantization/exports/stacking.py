@@ -8,15 +8,13 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from skerry.formats import FloatFormat, row_bytes
 from skerry.layers.decoder import find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.models import Model
 from skerry.quantization.exports.units import expert_module
 from skerry.weights import Part, Weight, row_count
-from skerry.weights.parts import Derived
+from skerry.weights.parts import concatenated
 
 _JOINED_AS_IT_LOADS = re.compile(r"(\.experts\.\d+\.\w+|\.[qkv]_conv1d|\.shard_\d+)\.weight$")
 
@@ -32,7 +30,7 @@ def with_floats_stacked(model: Model, tensors: Mapping[str, Part], split_size: i
         size = sum(row_count(tensors[member]) for member in members) * row_bytes(format, shape[-1])
         if split_size is not None and size > 0.99 * split_size:
             return False
-        tensors[name] = _concatenated([tensors.pop(member) for member in members], shape)
+        tensors[name] = concatenated([tensors.pop(member) for member in members], shape)
         return True
 
     def each_expert(weight: Weight) -> list[str]:
@@ -57,15 +55,3 @@ def left_unstacked(model: Model, tensors: Mapping[str, Part]) -> str | None:
     skipped = model.stored_tensors.keys() - {name for w in model.decoder.weights for name in model.origin(w).tensors}
     floats = (name for name, part in tensors.items() if isinstance(part.format, FloatFormat) and name not in skipped)
     return next(filter(_JOINED_AS_IT_LOADS.search, floats), None)
-
-
-def _concatenated(parts: Sequence[Part], shape: tuple[int, ...]) -> Part:
-    starts = [0, *itertools.accumulate(map(row_count, parts))]
-
-    def read(first: int, stop: int) -> np.ndarray:
-        spans = zip(parts, starts, starts[1:], strict=False)
-        return np.concatenate(
-            [part.rows(max(first, a) - a, min(stop, b) - a) for part, a, b in spans if a < stop and b > first]
-        )
-
-    return Derived(parts[0].name, parts[0].path, parts[0].format, shape, read)
