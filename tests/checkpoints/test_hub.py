@@ -13,6 +13,7 @@ from huggingface_hub import constants, hf_api
 import skerry
 from skerry.checkpoints import open_checkpoint
 from skerry.checkpoints.gguf_names import choose_model, gguf_models
+from skerry.checkpoints.hub import fetch_companions
 from skerry.errors import SkerryError
 from tests.checkpoints.files import (
     ARRAYS,
@@ -292,3 +293,13 @@ def test_tag_picks_its_file(tag, stem):
 def test_tag_does_not_guess(tag, message):
     with pytest.raises(SkerryError, match=message):
         choose_model(REPOSITORY, MODELS, tag)
+
+
+def test_the_card_and_licence_are_fetched_only_for_an_export_and_only_once(hub):
+    hub.files |= {name: name.encode() for name in ("README.md", "LICENSE", "onnx/LICENSE", "train.py")}
+    snapshot = open_checkpoint(REPOSITORY).path
+    earlier = len(hub.downloads)
+    for _ in range(2):
+        fetch_companions(REPOSITORY, snapshot)
+    assert hub.downloads[earlier:] == ["LICENSE", "README.md", "vocab.json"]
+    assert (snapshot / "LICENSE").read_bytes() == b"LICENSE"

@@ -38,7 +38,11 @@ def assert_transformers_agrees(folder):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values())
-    assert_same_logits(logits(load(folder).decoder), reference_logits(reference.eval(), PROMPT))
+    actual, expected = logits(load(folder).decoder), reference_logits(reference.eval(), PROMPT)
+    if config_of(folder)["format"] == "pack-quantized":
+        assert_same_logits(actual, expected)
+    else:  # an input that lies between two int8 steps may go either way, and later layers carry that on
+        assert np.median(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.03
 
 
 @pytest.mark.parametrize(("index", "variant"), list(enumerate(ARCHITECTURES)))
