@@ -42,7 +42,7 @@ def interleaved_experts(
         for first, second in pairs:
             if not _are_alike(first.format, second.format):
                 tensors.refuse(f"{first.name} and {second.name} are halves of one matrix, but differ in format")
-        return tuple(picked_from_both(*pair, np.arange(2 * inner)[outputs]) for pair in pairs)
+        return tuple(picked_from_both(first, second, np.arange(2 * inner)[outputs]) for first, second in pairs)
 
     def linear(name: Name, fused: str, rows: int, columns: int, outputs: slice) -> Linear:
         stored, shape = Name(f"mlp.experts.{fused}", name.gguf, "expert"), (experts, rows, columns)
@@ -79,5 +79,5 @@ def interleaved_experts(
 def _are_alike(first: Format, second: Format) -> bool:
     if not (isinstance(first, GroupedFormat) and isinstance(second, GroupedFormat)):
         return first == second
-    same_order = np.array_equal(*(each.column_groups() if each.column_groups else () for each in (first, second)))
-    return same_order and replace(first, column_groups=None) == replace(second, column_groups=None)
+    one, other = (each.column_groups() if each.column_groups else () for each in (first, second))
+    return np.array_equal(one, other) and replace(first, column_groups=None) == replace(second, column_groups=None)
