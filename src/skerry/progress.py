@@ -1,4 +1,4 @@
-"""Progress of a long job, on stderr."""
+"""Notes, and the progress of a long job, on stderr."""
 
 import sys
 import time
@@ -7,6 +7,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 _SECONDS_BETWEEN_LINES = 10
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def counted(count: int, noun: str) -> str:

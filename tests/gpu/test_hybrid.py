@@ -2,11 +2,13 @@
 
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from skerry.api.checking import checked
 from skerry.backends.hybrid.executor import HybridExecutor
 from skerry.backends.hybrid.subsets import Subset
 from skerry.backends.hybrid.workers import apply
@@ -71,6 +73,36 @@ def test_decoding_is_replayed_between_hand_offs_and_prompts_are_streamed(weights
         for chunk in in_turn(2, 1, 1, *cases([], [40, 1, 40, 1])):
             assert_close(executor.run([chunk]), reference.run([chunk]), 3 * MODEL)  # the CPU rounds inputs to int8
     assert len(replays) == (3 if ON_GPU else 1)
+
+
+def test_the_check_of_auto_passes_and_takes_in_replay(weights, monkeypatch, tmp_path):
+    sizes = Sizes(4, 896, 1408, 14, 2, 80, 1001, 4, 4) if ON_GPU else Sizes(1, 32, 32, 2, 1, 16, 35, 2, 2)
+    decoder, replays, replay = random_decoder(weights, sizes, "Q4_0", "Q8_0"), [], Recording.replay
+    splits = {block.feedforward.experts: Split((1,), HOST, CARD, 30, staged=True) for block in decoder.blocks}
+    placement = replace(plan_placement(decoder, hardware(CARD), context=200 if ON_GPU else 4), splits=splits)
+    monkeypatch.setattr(Recording, "replay", lambda recording: replays.append(replay(recording)))
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+
+    def start(model):
+        executor = HybridExecutor(model, placement, LIMITS, 1)
+        if not ON_GPU:
+            imitate_graphs(monkeypatch, executor._stages)
+        return executor, executor.memory
+
+    checked(start, decoder, SimpleNamespace(path=tmp_path), placement, 1)[0].close()
+    assert len(replays) == (9 if ON_GPU else 3)  # every single token but the first, once the host stops watching
+
+
+def test_recordings_that_share_memory_are_made_on_one_stream(monkeypatch):
+    if not ON_GPU:
+        imitate_graphs(monkeypatch, [])
+    made, graph, earlier = [], torch.cuda.graph, None
+    monkeypatch.setattr(torch.cuda, "graph", lambda *given, **named: made.append(given[1:]) or graph(*given, **named))
+    for _ in range(2):
+        earlier = Recording(lambda ops, x: x + 1, SimpleNamespace(step=None), activations(1, 4), earlier)
+    (_, first_stream), (pool, second_stream) = made
+    assert pool is not None
+    assert second_stream is first_stream
 
 
 @pytest.mark.parametrize("variant", cases(["gpt-oss", "qwen3-next"], ["qwen2-moe", "deepseek-v3", "qwen4-exp"]))

@@ -1,1 +1,23 @@
-from tests.models.conftest import tiny  # noqa: F401
+import pytest
+
+from skerry.api import devices
+from tests.models.conftest import tiny
+
+__all__ = ["tiny"]
+
+
+@pytest.fixture
+def rules(tmp_path):
+    (tmp_path / "rules.yaml").write_text("- match: {role: expert}\n  generate_device: cpu\n")
+    return tmp_path / "rules.yaml"
+
+
+@pytest.fixture
+def card(monkeypatch, tiny, tmp_path):
+    """A fresh path to a model, on a machine where `auto` finds a device."""
+    monkeypatch.setattr(devices, "_cards", lambda: ["cpu:1"])
+    model = tmp_path / "model"
+    model.mkdir()
+    for file in tiny("granite").folder.iterdir():
+        (model / file.name).symlink_to(file)
+    return model

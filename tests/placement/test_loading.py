@@ -1,4 +1,4 @@
-"""Devices as `skerry.load` and the command line take them, and what `auto` does with a card."""
+"""Devices as `skerry.load` and the command line take them."""
 
 import subprocess
 import sys
@@ -8,30 +8,10 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.api import devices
 from skerry.api.inspection import inspect
-from skerry.backends.hybrid.exchange import Exchange
-from skerry.backends.hybrid.streaming import Conveyor
-from tests.models.running import TOKENS, assert_same_logits
+from tests.models.running import TOKENS
 
 GREEDY = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
-
-
-@pytest.fixture
-def rules(tmp_path):
-    (tmp_path / "rules.yaml").write_text("- match: {role: expert}\n  generate_device: cpu\n")
-    return tmp_path / "rules.yaml"
-
-
-@pytest.fixture
-def card(monkeypatch, tiny, tmp_path):
-    """A fresh path to a model, on a machine where `auto` finds a device."""
-    monkeypatch.setattr(devices, "_cards", lambda: ["cpu:1"])
-    model = tmp_path / "model"
-    model.mkdir()
-    for file in tiny("granite").folder.iterdir():
-        (model / file.name).symlink_to(file)
-    return model
 
 
 def test_a_capped_device_holds_the_experts_that_an_earlier_run_used_most(card, rules):
@@ -64,42 +44,6 @@ def test_the_prefix_cache_of_a_hybrid_plan_outlives_it(tiny, tmp_path):
     assert answers[0].tokens == answers[1].tokens
 
 
-def test_auto_checks_a_plan_once_and_then_relies_on_it(card, rules, tiny, monkeypatch, capsys):
-    brought, bring = [], Conveyor.bring
-    monkeypatch.setattr(Conveyor, "bring", lambda self, index: brought.append(index) or bring(self, index))
-    for _ in range(2):
-        with skerry.load(card, rules=rules, threads=1) as model:
-            assert model.device == "cpu:1 + cpu"
-            assert_same_logits(model.logits(TOKENS[:5]), tiny("granite").logits[:5])
-    assert brought == [0, 1, 2]
-    assert not capsys.readouterr().err
-
-
-def never_copied(conveyor, index):
-    conveyor._buffers.fill_(0x3D)
-    return conveyor._layers[index]
-
-
-def broken(*_):
-    raise RuntimeError("an illegal memory access")
-
-
-@pytest.mark.parametrize(
-    ("owner", "method", "fault", "message"),
-    [
-        (Exchange, "result", lambda self, shape, own: self._incoming[: shape[0]] * 0, "logits for decoding differ"),
-        (Conveyor, "bring", never_copied, "logits for a prompt differ"),
-        (Conveyor, "__init__", broken, "RuntimeError: an illegal memory access"),
-    ],
-)
-def test_auto_falls_back_with_a_message(card, rules, tiny, monkeypatch, capsys, owner, method, fault, message):
-    monkeypatch.setattr(owner, method, fault)
-    with skerry.load(card, rules=rules, threads=1) as model:
-        assert model.device == "cpu"
-        assert_same_logits(model.logits(TOKENS[:5]), tiny("granite").logits[:5])
-    assert message in capsys.readouterr().err
-
-
 def test_auto_leaves_a_card_alone_under_a_small_memory_limit(card):
     assert [inspect(card, memory=memory).device for memory in ("1GiB", "4GiB")] == ["cpu", "cpu:1"]
 
@@ -112,7 +56,7 @@ def test_an_absent_device_is_named_with_a_remedy(name):
 
 def test_a_device_that_only_a_rule_names_must_be_there_too(tiny, tmp_path):
     (tmp_path / "rules.yaml").write_text("- match: {role: expert}\n  prefill_device: npu\n")
-    with pytest.raises(SkerryError, match="npu:0 is absent"):
+    with pytest.raises(SkerryError, match=r"npu:0 is absent.* rules.yaml:1 puts there .*npu=cpu, or check"):
         skerry.load(tiny("granite").folder, rules=tmp_path / "rules.yaml")
 
 

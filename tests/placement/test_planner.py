@@ -104,6 +104,12 @@ def test_layers_are_split_among_cards_and_then_left_to_the_cpu(decoder):
     assert plan(decoder, 1000).name == "cpu"
 
 
+def test_a_card_that_is_nearly_full_keeps_nothing_off_the_other(decoder):
+    alone, beside = plan(decoder, half(decoder)), plan(decoder, half(decoder), GIB // 2)
+    assert homes(beside) == homes(alone) == ["cpu", *["cuda:0"] * 4]
+    assert kept(beside) == kept(alone)
+
+
 def test_experts_that_ram_cannot_hold_go_to_a_pool(decoder):
     ram = 2 * GIB + size(decoder.embed) + size(experts_of(decoder)) // 2
     placement = plan(decoder, half(decoder) - size(experts_of(decoder)) // 3, ram=ram)

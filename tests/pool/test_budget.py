@@ -70,7 +70,7 @@ def test_a_context_that_does_not_fit_is_refused_with_two_settings_that_do(large)
         assert longer.context == 512
 
 
-def test_a_pool_is_chosen_only_when_free_memory_is_short(large, monkeypatch):
+def test_a_pool_is_chosen_only_when_free_memory_is_short(large, monkeypatch, capsys):
     pools, start = [], CpuExecutor.__init__
 
     def note(*arguments, **options):
@@ -84,6 +84,7 @@ def test_a_pool_is_chosen_only_when_free_memory_is_short(large, monkeypatch):
         with skerry.load(large, threads=1) as model:
             assert model.context == 512
             logits.append(model.logits(TOKENS[:20]))
+        assert ("285.0 MiB of RAM that is free" in capsys.readouterr().err) == (free < 1 << 30)
     assert pools[0] is None
     assert 30 << 20 < pools[1] < 100 << 20
     np.testing.assert_array_equal(*logits)

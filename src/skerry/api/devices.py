@@ -13,6 +13,7 @@ from skerry.layers.decoder import Decoder, find
 from skerry.machine import default_threads, free_memory, memory_limit
 from skerry.ops import Linear
 from skerry.planning.placement import Device, Hardware
+from skerry.progress import note
 from skerry.rules import Rule
 from skerry.rules.devices import device_named, mapped_device
 
@@ -34,8 +35,11 @@ class Devices:
     gpu_memory: int | None = None  # and of each accelerator
 
     def hardware(self, rules: Iterable[Rule] = ()) -> Hardware:
-        names = {name for rule in rules for name in (rule.generate_device, rule.prefill_device) if name}
-        named = {name: _present(name, self.host) for name in sorted(names)}
+        named: dict[str, Device] = {}
+        for rule in rules:
+            for name in (rule.generate_device, rule.prefill_device):
+                if name and name not in named:
+                    named[name] = _present(name, self.host, rule.origin)
         measured = {device: self._measured(device) for device in {self.host, *self.accelerators, *named.values()}}
         accelerators = [measured[device] for device in self.accelerators]
         if self.automatic:
@@ -104,12 +108,16 @@ def _cards() -> list[str]:
         return []
     if not (find_spec("torch") and find_spec("triton")):
         return []
-    from skerry.backends.torch.devices import usable_cards
+    try:
+        from skerry.backends.torch.devices import usable_cards
 
-    return usable_cards()
+        return usable_cards()
+    except (ImportError, OSError, RuntimeError) as error:
+        note(f"Using the CPU, because torch cannot start: {error}")
+        return []
 
 
-def _present(name: str, host: Device) -> Device:
+def _present(name: str, host: Device, rule: str | None = None) -> Device:
     """`cpu:1` and up are the torch backend on the CPU, taken as accelerators, so that any plan can be tried."""
     kind, _, number = device_named(name).partition(":")
     index = int(number or 0)
@@ -119,7 +127,7 @@ def _present(name: str, host: Device) -> Device:
         _require("torch", f"Device {name}", "gpu" if kind == "cuda" else "torch", f", or give --map-device {kind}=cpu.")
     from skerry.backends.torch.devices import check_present
 
-    check_present(kind, index)
+    check_present(kind, index, rule)
     fused = kind == "cuda" and host.backend != "torch"
     if fused:
         _require("triton", f"Device {name}", extra="gpu")

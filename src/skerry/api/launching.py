@@ -1,7 +1,7 @@
 """Placing a model and starting its executor, with a way back to the CPU from a GPU that nobody asked for."""
 
 import gc
-import sys
+from contextlib import suppress
 from functools import partial
 
 from skerry.api.capacity import place
@@ -12,32 +12,36 @@ from skerry.checkpoints import Checkpoint
 from skerry.executor import CacheMemory, Executor
 from skerry.layers.decoder import Decoder
 from skerry.planning.placement import Placement, plan_limits
+from skerry.progress import note
 
 
 def launch(decoder: Decoder, checkpoint: Checkpoint, opened: Opened) -> tuple[Placement, Executor, CacheMemory]:
     devices, context = opened.device, opened.asked_context
 
-    def started(placement: Placement) -> tuple[Executor, CacheMemory]:
+    def started(placement: Placement, model: Decoder) -> tuple[Executor, CacheMemory]:
         limits = plan_limits(placement, opened.prefix_bytes)
-        return start(decoder, placement, limits, devices.threads, partial(keep_usage, decoder, checkpoint))
+        return start(model, placement, limits, devices.threads, partial(keep_usage, decoder, checkpoint))
 
     placement = place(decoder, checkpoint, devices, opened.rules, context)
     if devices.automatic and devices.accelerators:
-        if not placement.devices[0].is_host:
+        if placement.devices[0].is_host:
+            if not devices.suiting(decoder).accelerators:
+                note("Using the CPU: some of this model's formats have no GPU kernels. --device cuda overrides.")
+        elif placement.refusal:  # torch takes RAM too, so the CPU may manage alone
+            alone = place(decoder, checkpoint, devices.on_cpu(), opened.rules, context)
+            if not alone.refusal and alone.devices[0].is_host:
+                note(f"Using the CPU, because a plan for {placement.name} does not fit: {placement.refusal}")
+                placement = alone
+        else:
             from skerry.api.checking import checked
             from skerry.backends.torch.devices import release_memory
 
             try:
                 return placement, *checked(partial(started, placement), decoder, checkpoint, placement, devices.threads)
             except Exception as error:  # a driver or a compiler may raise anything
-                _note(f"Using the CPU, because {placement.name} failed its check: {type(error).__name__}: {error}")
+                note(f"Using the CPU, because {placement.name} failed its check: {type(error).__name__}: {error}")
             gc.collect()  # frees what the failed executor had loaded
-            release_memory()
+            with suppress(RuntimeError):  # after an illegal access, every call to the card raises
+                release_memory()
             placement = place(decoder, checkpoint, devices.on_cpu(), (), context)
-        elif not devices.suiting(decoder).accelerators:
-            _note("Using the CPU, because some of this model's formats have no GPU kernels. --device cuda overrides.")
-    return placement, *started(placement)
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr)
+    return placement, *started(placement, decoder)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from skerry.api.capacity import place
+from skerry.api.capacity import place, size_text
 from skerry.api.dumps import Dumps
 from skerry.api.footprint import finish_compiling
 from skerry.api.launching import launch
@@ -16,6 +16,7 @@ from skerry.engine.speculation.drafter import Drafter
 from skerry.executor import TakesDrafts
 from skerry.layers.cache_format import with_cache_format
 from skerry.planning.placement import plan_limits
+from skerry.progress import note
 from skerry.text import Text, Tokenizer, load_text
 
 
@@ -67,6 +68,11 @@ class Prepared:
             from skerry.api.persistence import open_folder
 
             folder = open_folder(checkpoint, opened, placement)
+        if placement.pool_bytes and opened.device.memory is None:
+            note(
+                f"The model does not fit in the {size_text(placement.shares[-1].device.memory or 0)} of RAM that is "
+                "free, so its experts are read from the file as needed, which is slower. --memory sets another budget."
+            )
         if opened.device.memory or placement.pool_bytes:
             finish_compiling()
         numbered, drafter = dumps.numbering(executor), None

@@ -1,27 +1,28 @@
 """Which torch devices this machine has, their free memory, and what to say when it runs out."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from skerry.errors import SkerryError
+from skerry.progress import note
 
 LEAST_CAPABILITY = (8, 0)  # that the Triton kernels need
 
 
-def check_present(kind: str, index: int) -> None:
-    """A plug-in such as torch_npu registers its module as torch is imported."""
+def check_present(kind: str, index: int, rule: str | None = None) -> None:
+    """`rule` is the origin of one that names it. A plug-in such as torch_npu registers as torch is imported."""
     if kind == "cpu":
         return
     module = getattr(torch, kind, None)
     present = module.device_count() if hasattr(module, "is_available") and module and module.is_available() else 0
     if index >= present:
         needs = {"cuda": "the `gpu` extra with a CUDA build of torch"}.get(kind, f"a torch that supports {kind}")
+        part, otherwise = (f"Run what {rule} puts there", "") if rule else ("Run the model", " or --device cpu")
         raise SkerryError(
             f"Device {kind}:{index} is absent: torch {torch.__version__} finds {present} {kind.upper()} devices. "
-            f"Run that part on the CPU with --map-device {kind}{f':{index}' if present else ''}=cpu or --device cpu, "
+            f"{part} on the CPU with --map-device {kind}{f':{index}' if present else ''}=cpu{otherwise}, "
             f"or check the driver and install {needs}."
         )
 
@@ -29,10 +30,17 @@ def check_present(kind: str, index: int) -> None:
 def usable_cards() -> list[str]:
     """NVIDIA's, if the kernels run on them."""
     count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
-    usable = [index for index in range(count) if torch.cuda.get_device_capability(index) >= LEAST_CAPABILITY]
-    if count and not usable:
-        print(f"The {torch.cuda.get_device_name(0)} is too old for the GPU kernels. Using the CPU.", file=sys.stderr)
-    return [f"cuda:{index}" for index in usable]
+    usable = []
+    for name in (f"cuda:{index}" for index in range(count)):
+        if torch.cuda.get_device_capability(name) < LEAST_CAPABILITY:
+            note(f"Not using {name}: the {torch.cuda.get_device_name(name)} is too old for the GPU kernels.")
+            continue
+        try:
+            free_bytes(name)
+            usable.append(name)
+        except SkerryError as error:
+            note(str(error))
+    return usable
 
 
 def free_bytes(name: str | torch.device) -> int | None:
@@ -43,7 +51,12 @@ def free_bytes(name: str | torch.device) -> int | None:
     module = getattr(torch, device.type, None)
     if module is None or not hasattr(module, "mem_get_info"):
         return None
-    return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+    try:
+        free = module.mem_get_info(device)[0]  # the first call that needs a context, for which a card may have no room
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise SkerryError(f"Cannot use {device} ({cause}). Another program may have all of it.") from None
+    return int(free + module.memory_reserved(device) - module.memory_allocated(device))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Finding the GPU, and saying what is wrong when it is absent or full."""
 
-import sys
 from subprocess import CalledProcessError
 
 import torch
@@ -8,6 +7,7 @@ import triton
 
 from skerry.backends.torch.devices import LEAST_CAPABILITY
 from skerry.errors import SkerryError
+from skerry.progress import note
 
 
 def open_device(name: str) -> torch.device:
@@ -55,4 +55,4 @@ class CompilationNotice:
     def _compiled(self, *, cache_hit: bool, **_: object) -> None:
         if not (cache_hit or self._given):
             self._given = True
-            print("Compiling GPU kernels for this model. It takes about half a minute, once.", file=sys.stderr)
+            note("Compiling GPU kernels for this model. It takes about half a minute, once.")

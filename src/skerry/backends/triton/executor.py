@@ -114,8 +114,8 @@ class TritonExecutor(TorchExecutor):
 
     def _record(self, chunks: Sequence[Chunk], state: np.ndarray | None) -> Recording:
         x = None if state is None else torch.empty(state.shape, dtype=torch.float32, device=self.device)
-        pool = next((recording.pool for recording in self._recordings.values()), None)
-        return Recording(lambda ops, x: self.decoder.forward(ops, self.blocks, x), self.step_ops(chunks), x, pool)
+        earlier = next(iter(self._recordings.values()), None)
+        return Recording(lambda ops, x: self.decoder.forward(ops, self.blocks, x), self.step_ops(chunks), x, earlier)
 
     def _make_room(self, chunks: Sequence[Chunk]) -> None:
         """Grow the cache to hold the step's pages: to twice its size, or by less where the GPU is nearly full."""

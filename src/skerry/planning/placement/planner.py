@@ -82,19 +82,14 @@ class _Planner:
         embedding = [piece for piece in free if piece.part == "embedding"]  # a token reads one row of it
         rest = [piece for piece in free if piece not in embedding]
         for first in range(len(rest)):
-            homes = on_host | self._spread(rest[first:])
-            bare = self._bare(homes)
-            used = {homes[piece] for piece in rest[first:]}
-            yield homes, all(bare.spare(device, self._least) >= 0 for device in used)
+            devices = list(self._accelerators)
+            while devices:  # a card that is nearly full must not keep blocks off the others
+                homes = on_host | _spread(rest[first:], devices)
+                bare = self._bare(homes)
+                used = {homes[piece] for piece in rest[first:]}
+                yield homes, all(bare.spare(device, self._least) >= 0 for device in used)
+                devices.remove(min(devices, key=lambda device: device.memory or 0))
         yield on_host, True
-
-    def _spread(self, pieces: list[Piece]) -> dict[Piece, Device]:
-        """Runs of pieces, in proportion to the accelerators' memory."""
-        sizes = np.array([sum(p.weights.values()) + sum(b.bytes for b in p.branches) for p in pieces], float)
-        known = [device.memory or 0 for device in self._accelerators]
-        ends = np.cumsum(known if all(known) else [1] * len(known))
-        places = np.searchsorted(ends / ends[-1], (np.cumsum(sizes) - sizes / 2) / sizes.sum())
-        return {piece: self._accelerators[place] for piece, place in zip(pieces, places, strict=True)}
 
     def _whole(self, homes: dict[Piece, Device]) -> Draft:
         """With all the experts that the planner may choose for at their blocks' homes."""
@@ -175,6 +170,15 @@ class _Planner:
             next(filter(None, refusals), None),
             self._footprint.step_outputs,
         )
+
+
+def _spread(pieces: list[Piece], devices: list[Device]) -> dict[Piece, Device]:
+    """Runs of pieces, in proportion to the devices' memory."""
+    sizes = np.array([sum(p.weights.values()) + sum(b.bytes for b in p.branches) for p in pieces], float)
+    known = [device.memory or 0 for device in devices]
+    ends = np.cumsum(known if all(known) else [1] * len(known))
+    places = np.searchsorted(ends / ends[-1], (np.cumsum(sizes) - sizes / 2) / sizes.sum())
+    return {piece: devices[place] for piece, place in zip(pieces, places, strict=True)}
 
 
 def _on_host(placement: Placement) -> int:
