@@ -8,7 +8,7 @@ import pytest
 
 from skerry.backends.cpu import packing
 from skerry.backends.cpu.first_touch import touch_on_nodes
-from skerry.backends.cpu.kernels.matmul import Matmul, _Item
+from skerry.backends.cpu.kernels.matmul import locate_weights
 from skerry.backends.cpu.kernels.scheduling import Stage
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import best_instruction_set, compile_kernel
@@ -61,11 +61,6 @@ def test_experts_give_the_same_bits_on_two_nodes(request, store, rng):
     np.testing.assert_array_equal(routed(ISA, store, np.random.default_rng(1), 7, 3)[0](x, logits), expected)
 
 
-def weights_of_item(k):
-    item = _Item(k, Matmul(k.pointer()), k.integer())
-    k.give(item.weights(item.part))
-
-
 def test_each_threads_share_of_a_fused_product_lies_on_its_node(two_nodes, monkeypatch, store, rng):
     touched = []
     monkeypatch.setattr(packing, "touch_on_nodes", lambda isa, team, stretches: touched.extend(stretches))
@@ -73,9 +68,9 @@ def test_each_threads_share_of_a_fused_product_lies_on_its_node(two_nodes, monke
     run = Recorded(ISA, lambda ops, x: ops.linear(x, *linears)[0], [32])
     run(rng.standard_normal((500, 32)))  # several groups of tokens
     stage = dict(zip(Stage.names, run._program._stages[-1].tolist(), strict=True))
-    items, locate = stage["items_per_count"] * run._step.tokens.group_count[0], compile_kernel(ISA, weights_of_item)
+    items, locate = stage["items_per_count"] * run._step.tokens.group_count[0], compile_kernel(ISA, locate_weights)
     assert items > stage["items_per_count"]
     for item in range(items):
-        address = locate(stage["arguments"], item)
+        address = locate(stage["arguments"], item, np.zeros(1, np.int64))
         nodes = [node for node, own in enumerate(touched) for start, stop in own if start <= address < stop]
         assert nodes == [2 * item // items]

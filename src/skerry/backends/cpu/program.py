@@ -87,6 +87,8 @@ class Call:
     count: np.ndarray  # a counter
     items_per_count: int = 1
     label: Label = field(default_factory=Label)
+    locate: Native | None = None  # if it is a product; see `Stage`
+    foreseen: bool = False  # whether the product before it can tell which experts it will read
 
     def buffers(self) -> Iterator[Buffer]:
         return self.arguments.buffers()
@@ -145,6 +147,14 @@ class Program:
             else:
                 self._segments.append(range(index, index + 1))
         self._address = self._stages.ctypes.data
+        self._link_products()
+
+    def _link_products(self) -> None:
+        products = [(index, call.locate, call.foreseen) for index, call in self._calls.items() if call.locate]
+        for (before, _, _), (index, locate, foreseen) in itertools.pairwise(products):
+            if foreseen:
+                self._stages[index, Stage.names.index("locate")] = locate.address
+                self._stages[before, Stage.names.index("ahead")] = self._stages[index].ctypes.data
 
     def run(self, team: Team, tokens: int) -> None:
         most = max(_TOKEN_STAGES_PER_CALL // tokens, 1)

@@ -127,6 +127,13 @@ def matmul(k: Kernel, gated: Activation | None) -> None:
             totals[-1].store(_activate(gated, *values) if gated else values[0])
 
 
+def locate_weights(k: Kernel) -> None:
+    """See `Stage.locate`."""
+    item, size = _Item(k, Matmul(k.pointer()), k.integer()), k.pointer(i64)
+    size[0] = item.variant(item.part).panel_bytes
+    k.give(item.weights(item.part))
+
+
 def _activate(activation: Activation, gate: Value, up: Value) -> Value:
     if activation.limit is not None:
         gate, up = minimum(activation.limit, gate), clip(up, -activation.limit, activation.limit)

@@ -20,6 +20,8 @@ from skerry.backends.cpu.vector import (
     i64,
     integer,
     maximum,
+    minimum,
+    u8,
     where,
 )
 
@@ -28,6 +30,8 @@ _ITEM_MASK = (1 << ITEM_BITS) - 1
 WORKSPACE_BYTES = 16 << 20  # for what is too large for a stack; only what is touched costs memory
 LINE_WORDS = 16  # two cache lines, since neighbours are fetched in pairs
 _TIME_UTC = 1
+_BYTES_PER_SPIN = 512  # about what memory delivers to one core in that time
+_MOST_BYTES_AHEAD = 256 << 10  # fits the second-level cache
 _MOST_TAKEN = 32  # items at once. Taking waits for every earlier store, and meanwhile no reads are started.
 _SPINS_BEFORE_YIELD = 128
 _YIELDS_BEFORE_SLEEP = 2000  # a few milliseconds: long enough to bridge two steps
@@ -60,6 +64,8 @@ class Stage(Record):
     count = address(i64)  # read when the stage starts, so that the step or an earlier stage can set it
     items_per_count = integer()
     tally = address()  # null unless it is being timed
+    locate = integer()  # for a product, a kernel that gives where an item's weights start, and writes how long they are
+    ahead = address()  # the next product, if its weights are known by the time that this stage starts; or null
 
 
 class Board(Record):
@@ -68,6 +74,7 @@ class Board(Record):
     ticket = integer()
     kernel = integer()
     arguments = integer()
+    ahead = address()
     target = integer()  # what `done` will be when the stage is over
     leading = integer()
     dismissed = integer()
@@ -79,10 +86,33 @@ class Board(Record):
     cursors = address(i64)  # a line for each thread: a ticket that counts the items taken from its share
 
 
+class _Lookahead:
+    """The start of a thread's share of the next product, which it fetches while it has to wait anyway."""
+
+    def __init__(self, k: Kernel) -> None:
+        self._k, self._next, self._stop = k, k.variable(i64), k.variable(i64)
+
+    def aim(self, board: Board, thread: Value) -> None:
+        """Only while the thread holds an item, since the records may be freed once the list is done."""
+        k, stage, size = self._k, Stage(board.ahead), self._k.scratch(i64, 1)
+        with k.when(stage.pointer.address.differs(0)):
+            first, stop = _share(stage.count[0] * stage.items_per_count, thread, board.threads)
+            with k.when(first < stop):
+                self._next.value = k.call(stage.locate, stage.arguments, first, size)
+                self._stop.value = self._next.value + minimum(size[0] * (stop - first), _MOST_BYTES_AHEAD)
+
+    def fetch_some(self) -> None:
+        with self._k.when(self._next.value < self._stop.value):
+            for line in range(0, _BYTES_PER_SPIN, 64):
+                Pointer.at(self._next.value + line, u8).prefetch(2)
+            self._next.value += _BYTES_PER_SPIN
+
+
 def lead(k: Kernel) -> None:
     """A stage of one item can halt the list by giving other than 0. Then this gives how many stages have run."""
     board, stages, count = Board(k.pointer()), Stage(k.pointer()), k.integer()
     board.slot("leading").release(k.constant(i64, 1))
+    lookahead = _Lookahead(k)
     with k.loop(count) as index:
         stage = stages[index]
         items = stage.count[0] * stage.items_per_count
@@ -95,11 +125,11 @@ def lead(k: Kernel) -> None:
                     k.give(index + 1)
             with k.when(~alone):
                 ticket, target = ((board.ticket >> ITEM_BITS) + 1) << ITEM_BITS | items, board.target + items
-                board.write(kernel=stage.kernel, arguments=stage.arguments)
+                board.write(kernel=stage.kernel, arguments=stage.arguments, ahead=stage.ahead.address)
                 board.slot("target").release(target)
                 board.slot("ticket").release(ticket)
-                _work(k, board, k.constant(i64, 0), ticket)
-                with _waiting(k, board):
+                _work(k, board, k.constant(i64, 0), ticket, lookahead)
+                with _waiting(k, board, lookahead):
                     k.leave_if(board.done.acquire().equals(target))
     board.slot("leading").release(k.constant(i64, 0))
 
@@ -128,36 +158,42 @@ def _timed(k: Kernel, board: Board, stage: Stage, items: Value) -> Iterator[None
 def follow(k: Kernel) -> None:
     """Returns once there has been nothing to do for a while, so that the thread can sleep, or when dismissed."""
     board, thread = Board(k.pointer()), k.integer()
-    seen = k.variable(i64)
+    seen, lookahead = k.variable(i64), _Lookahead(k)
     with k.repeat():
-        with _waiting(k, board) as spins:
+        with _waiting(k, board, lookahead) as spins:
             k.leave_if(board.slot("ticket").acquire().differs(seen.value))
             idle = (spins > _SPINS_BEFORE_YIELD * _YIELDS_BEFORE_SLEEP) & board.slot("leading").acquire().equals(0)
             with k.when(idle | board.slot("dismissed").acquire().differs(0)):
                 k.give()
         seen.value = board.slot("ticket").acquire()
-        _work(k, board, thread, seen.value)
+        _work(k, board, thread, seen.value, lookahead)
 
 
 @contextmanager
-def _waiting(k: Kernel, board: Board) -> Iterator[Value]:
+def _waiting(k: Kernel, board: Board, lookahead: _Lookahead) -> Iterator[Value]:
     with k.loop(1, 1 << 62) as spins:
         yield spins
+        lookahead.fetch_some()
         k.isa.relax(k)
         with k.when((spins % _SPINS_BEFORE_YIELD).equals(0)):
             k.call(board.yield_function)
 
 
-def _work(k: Kernel, board: Board, thread: Value, ticket: Value) -> None:
+def _work(k: Kernel, board: Board, thread: Value, ticket: Value, lookahead: _Lookahead) -> None:
     threads, items, fresh = board.threads, ticket & _ITEM_MASK, ticket & ~_ITEM_MASK
     with k.loop(thread, thread + threads) as turn:
         owner = where(turn < threads, turn, turn - threads)
-        first, stop = items * owner // threads, items * (owner + 1) // threads
-        finished = _take_share(k, board, thread, owner, fresh, (first, stop))
+        finished = _take_share(k, board, thread, owner, fresh, _share(items, owner, threads))
         with k.when(finished > 0):
+            with k.when(owner.equals(thread)):
+                lookahead.aim(board, thread)
             board.done.fetch_add(finished)
         k.leave_if(board.done.acquire().equals(board.slot("target").acquire()))
         k.leave_if(board.slot("ticket").acquire().differs(ticket))
+
+
+def _share(items: Value, thread: Value, threads: Value) -> tuple[Value, Value]:
+    return items * thread // threads, items * (thread + 1) // threads
 
 
 def _take_share(

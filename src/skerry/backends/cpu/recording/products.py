@@ -7,7 +7,7 @@ import numpy as np
 from skerry.backends.cpu.descriptor import RowSet
 from skerry.backends.cpu.kernels.activations import TokenBytes, encoding_for
 from skerry.backends.cpu.kernels.embedding import Embed, embed
-from skerry.backends.cpu.kernels.matmul import Matmul, Part, Variant, matmul
+from skerry.backends.cpu.kernels.matmul import Matmul, Part, Variant, locate_weights, matmul
 from skerry.backends.cpu.kernels.preparation import ITEMS_PER_GROUP, MatrixInput, Preparation, Prepare, prepare
 from skerry.backends.cpu.kernels.product import product
 from skerry.backends.cpu.kernels.tiles import Strip, column_order, reorders
@@ -77,7 +77,8 @@ class ProductRecorder(Tape):
             Matmul, parts=parts, panels=panels, groups=groups, group_count=count, nodes=self._weights.nodes
         )
         label = product_label([self._weights.plan(linear.weight) for linear in linears], rows, self._isa)
-        self._calls.append(Call(compile_kernel(self._isa, matmul, gated), arguments, count, panels, label))
+        kernel, locate = compile_kernel(self._isa, matmul, gated), compile_kernel(self._isa, locate_weights)
+        self._calls.append(Call(kernel, arguments, count, panels, label, locate, foreseen=x.rows is rows))
 
     def _part(self, x: Tensor, input_rows: np.ndarray, linear: Linear, output: Tensor) -> Arguments:
         packed = self._weights.plan(linear.weight)
