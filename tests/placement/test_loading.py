@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import skerry
 from skerry import SkerryError
@@ -63,3 +64,23 @@ def test_a_device_that_only_a_rule_names_must_be_there_too(tiny, tmp_path):
 def test_without_a_card_auto_imports_no_torch(tiny):
     code = "import skerry, sys; skerry.load(sys.argv[1], threads=1).logits([1]); sys.exit('torch' in sys.modules)"
     subprocess.run(["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", code, tiny("granite").folder], check=True)
+
+
+def test_a_card_with_no_room_is_not_left_in_silence(tiny, capsys):
+    with skerry.load(tiny("granite").folder, device="cpu:1", gpu_memory="1MiB", threads=1) as model:
+        assert model.device == "cpu"
+    assert "no part of the model fits on cpu:1" in capsys.readouterr().err
+
+
+def test_ram_that_cannot_be_pinned_is_refused_with_a_rule_that_works(tiny, rules, monkeypatch):
+    def empty(*shape, empty=torch.empty, **options):
+        if "pin_memory" in options and options.get("dtype") == torch.uint8:
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        return empty(*shape, **options)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    with pytest.raises(SkerryError, match="Cannot pin") as refusal:
+        skerry.load(tiny("granite").folder, device="cpu:1", rules=rules, threads=1)
+    rules.write_text(rules.read_text() + str(refusal.value).split("`")[1])
+    with skerry.load(tiny("granite").folder, device="cpu:1", rules=rules, threads=1) as model:
+        assert model.device == "cpu:1 + cpu"

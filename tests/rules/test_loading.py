@@ -183,3 +183,12 @@ def test_every_command_that_loads_takes_the_options(command):
     shown = CliRunner().invoke(app, [command, "--help"]).stdout
     assert all(option in shown for option in ("--scheme", "--rules", "--map-device", "--memory", "--kv"))
     assert ("--persist-cache" in shown) == (command in ("run", "serve"))
+
+
+def test_a_list_needs_only_one_item_to_match_but_a_misspelt_pattern_is_reported(tiny, rule_file):
+    rules = rule_file("""
+        - match: {role: [expert, mlp, attention], name: ["*down_proj*", "*q_proj*", "*k_prj*"]}
+          format: Q8_0
+        """)
+    (remark,) = inspect(tiny("qwen3-moe").folder, rules=rules).idle_rules
+    assert remark.problem.startswith("has a pattern that matches nothing: no weight is called *k_prj*. The nearest")

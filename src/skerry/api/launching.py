@@ -23,11 +23,14 @@ def launch(decoder: Decoder, checkpoint: Checkpoint, opened: Opened) -> tuple[Pl
         return start(model, placement, limits, devices.threads, partial(keep_usage, decoder, checkpoint))
 
     placement = place(decoder, checkpoint, devices, opened.rules, context)
-    if devices.automatic and devices.accelerators:
-        if placement.devices[0].is_host:
-            if not devices.suiting(decoder).accelerators:
-                note("Using the CPU: some of this model's formats have no GPU kernels. --device cuda overrides.")
-        elif placement.refusal:  # torch takes RAM too, so the CPU may manage alone
+    if devices.accelerators and placement.devices[0].is_host:
+        if not devices.suiting(decoder).accelerators:
+            note("Using the CPU, because some of this model's formats have no GPU kernels. --device cuda overrides.")
+        elif not any(rule.generate_device or rule.prefill_device for rule in opened.rules):
+            names = " or ".join(device.name for device in devices.accelerators)
+            note(f"Using the CPU, because no part of the model fits on {names}. `skerry inspect` shows the plan.")
+    elif devices.accelerators and devices.automatic:
+        if placement.refusal:  # torch takes RAM too, so the CPU may manage alone
             alone = place(decoder, checkpoint, devices.on_cpu(), opened.rules, context)
             if not alone.refusal and alone.devices[0].is_host:
                 note(f"Using the CPU, because a plan for {placement.name} does not fit: {placement.refusal}")

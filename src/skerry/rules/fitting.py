@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from skerry.errors import SkerryError, nearest
@@ -19,18 +20,31 @@ class OwnRules:
     def fit(self, model: Subject | None) -> Fitted:
         if model is None or not self.rules:
             return Fitted(self.rules)
-        finder, fitted, remarks = _Finder(model), [], []
+        finder, fitted, unmatched, remarks = _Finder(model), [], [], []
         for rule in self.rules:
-            try:
+            with _blaming(rule):
                 found = finder.weights(rule.match, rule.origin)
-                if not found:
+            if found:
+                role = rule.match.role if all(weight.role == rule.match.role for weight in found) else None
+                fitted.append(replace(rule, match=Match(role=role, among=frozenset(weight.name for weight in found))))
+            else:
+                unmatched.append(rule)
+        working = {(rule.origin, replace(rule, match=Match())) for rule in fitted}
+        for rule in unmatched:
+            with _blaming(rule):
+                if (rule.origin, replace(rule, match=Match())) not in working:
                     remarks.append(Remark(rule.origin, f"matches nothing: {finder.reason(rule.match, rule.origin)}"))
-                    continue
-            except SkerryError as error:
-                raise SkerryError(f"The rule at {rule.origin}: {error}") from None
-            role = rule.match.role if all(weight.role == rule.match.role for weight in found) else None
-            fitted.append(replace(rule, match=Match(role=role, among=frozenset(weight.name for weight in found))))
+                elif slip := finder.unknown_name(rule.match, rule.origin):  # any item of a list will do
+                    remarks.append(Remark(rule.origin, f"has a pattern that matches nothing: {slip}"))
         return Fitted(tuple(fitted), tuple(dict.fromkeys(remarks)))
+
+
+@contextmanager
+def _blaming(rule: Rule) -> Iterator[None]:
+    try:
+        yield
+    except SkerryError as error:
+        raise SkerryError(f"The rule at {rule.origin}: {error}") from None
 
 
 class _Finder:
@@ -59,6 +73,10 @@ class _Finder:
             return f"the model has no {match.role}. Its roles are {', '.join(roles)}."
         if match.layers is not None and not self.weights(Match(layers=match.layers), origin):
             return f"the model's layers are 0-{max(view.layer or 0 for view in views)}."
+        return self.unknown_name(match, origin) or "no weight meets all of its conditions at once."
+
+    def unknown_name(self, match: Match, origin: str) -> str | None:
+        views = list(self._views)
         for pattern, alone in ((match.name, Match(name=match.name)), (match.regex, Match(regex=match.regex))):
             if pattern and not self.weights(alone, origin):
                 if any(alone.fits_name(f"{each}.weight") for view in views for each in expert_modules(view)):
@@ -67,7 +85,7 @@ class _Finder:
         if match.gguf_name and not self.weights(Match(gguf_name=match.gguf_name), origin):
             names = [view.gguf_name for view in views]
             return f"no weight is called {match.gguf_name[:80]}.{nearest_name(match.gguf_name, names)}"
-        return "no weight meets all of its conditions at once."
+        return None
 
 
 def nearest_name(pattern: str, names: Sequence[str]) -> str:

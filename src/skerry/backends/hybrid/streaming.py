@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from skerry.backends.hybrid.workers import LESS_ON_DEVICE, Loaded, torch_device
 from skerry.backends.torch.devices import working_on
+from skerry.errors import SkerryError
 from skerry.ops import Feedforward
 from skerry.planning.placement import Device
 
@@ -55,7 +56,7 @@ class Conveyor:
             flat.append(pad(tensor.flatten().view(torch.uint8), (0, -tensor.nbytes % _ALIGNMENT)))
             tensor.data = tensor.new_empty(0)
         pieces, pinned = torch.cat(flat).split(_PIECE_BYTES), self._stream is not None
-        self._images.append([torch.empty(len(p), dtype=torch.uint8, pin_memory=pinned).copy_(p) for p in pieces])
+        self._images.append([_in_ram(len(piece), pinned).copy_(piece) for piece in pieces])
         self._layers.append(layer)
         return shapes
 
@@ -75,3 +76,13 @@ class Conveyor:
             return nullcontext()
         self._stream.wait_stream(torch.cuda.current_stream(self._buffers.device))
         return torch.cuda.stream(self._stream)
+
+
+def _in_ram(size: int, pinned: bool) -> Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+    except RuntimeError:  # a system may pin less than is free
+        raise SkerryError(
+            "Cannot pin enough RAM to stream the experts for prompts. Give a --memory with no room for a second copy "
+            "of them, or leave them on the CPU with the rule `- {match: {role: expert}, prefill_device: cpu}`."
+        ) from None
