@@ -47,6 +47,6 @@ def product(k: Kernel, layout: Layout) -> None:
             (Pointer.at(outputs[t], f32) + r * lanes).store(total.value)
         k.give()
 
-    Spans(k, Operands(panel, tiles, inputs, tokens, outputs), tile, encoding.size, multiplier, prefetch).multiply(
-        widest
-    )
+    Spans(
+        k, Operands(panel, tiles, inputs, tokens, outputs), tile, encoding.size, multiplier, prefetch, widest
+    ).multiply()

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from skerry.backends.cpu.kernels.multipliers import Multiplier, TileWork
+from skerry.backends.cpu.kernels.multipliers import Cell, Multiplier, TileWork
 from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Tile, round_up
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, i64, minimum, u8, where
 
 SPAN = 256  # columns
 _CACHE_LINE = 64
-_FEWEST_PASSES = 3  # over a span: to unpack it, and for two tiles of tokens
+_FEWEST_PASSES = 2  # over a span, one for each tile of tokens
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,10 @@ class _Total(Variable):
 
 
 class Spans:
-    """`prefetch(offset, size)` fetches what lies some way beyond that offset in the panel."""
+    """Takes more than `widest` tokens, in tiles of up to that many.
+
+    `prefetch(offset, size)` fetches what lies some way beyond that offset in the panel.
+    """
 
     def __init__(
         self,
@@ -47,28 +50,25 @@ class Spans:
         block_bytes: int,
         multiplier: Multiplier,
         prefetch: Callable[[Value, int], None],
+        widest: int,
     ) -> None:
         self._k, self._operands, self._tile, self._block_bytes = k, operands, tile, block_bytes
         self._multiplier, self._prefetch = multiplier, prefetch
         self._span, self._fetched, self._pace = SPAN // tile.columns, k.variable(i64), k.variable(i64)
+        self._widest, self._narrowest = widest, (widest + 1) // 2
+        self._leading = widest + 1 - self._narrowest  # tokens in the tile that unpacks; a whole tile must follow
         self._zeros = k.table(u8, [0] * 4 * tile.rows).cast(f32)
 
-    def multiply(self, widest: int) -> None:
-        """In tiles of up to `widest` tokens, of which there must be more than that."""
+    def multiply(self) -> None:
         k, operands, tile = self._k, self._operands, self._tile
-        passes = 1 + (operands.tokens + (widest - 1)) // widest
+        passes = 1 + (operands.tokens + (self._widest - 1 - self._leading)) // self._widest
         self._pace.value = k.constant(i64, tile.size // tile.steps) // passes
         with k.loop(0, operands.tiles, self._span) as first:
-            stop = minimum(first + self._span, operands.tiles)
+            stop, token = minimum(first + self._span, operands.tiles), k.variable(i64)
             self._fetched.value = first * tile.size
-            with k.loop(first, stop) as index:
-                with k.loop(tile.steps) as group:
-                    self._keep_pace(group)
-                self._multiplier.unpack(operands.panel + index * tile.size, index - first, codes=True)
-            token = k.variable(i64)
             with k.repeat():
                 k.leave_if(token.value.equals(operands.tokens))
-                token.value += self._next_tokens(first, stop, token.value, widest)
+                token.value += self._next_tokens(first, stop, token.value)
 
     def _keep_pace(self, group: Value | int) -> None:
         """Every pass fetches an equal share of a later span, so that memory is read evenly and nothing branches."""
@@ -76,25 +76,30 @@ class Spans:
         self._prefetch(self._fetched.value, round_up(most, _CACHE_LINE))
         self._fetched.value += self._pace.value
 
-    def _next_tokens(self, first: Value, stop: Value, token: Value, widest: int) -> Value:
+    def _next_tokens(self, first: Value, stop: Value, token: Value) -> Value:
         """Multiplies a tile of tokens, and gives their number."""
-        operands, counts = self._operands, list(range(widest, (widest + 1) // 2 - 1, -1))
-        left = operands.tokens - token
+        k, tokens, widest = self._k, self._operands.tokens, self._widest
+        left, counts, unpacks = tokens - token, list(range(self._narrowest, widest + 1)), token.equals(0)
         # The last two tiles share their tokens evenly, since a narrow one has too few sums to hide latency.
         taken = where(left >= 2 * widest, widest, where(left > widest, (left + 1) >> 1, left))
-        blocks = [self._block(minimum(token + t, operands.tokens - 1), first) for t in range(widest)]
-        if (pairable := self._multiplier.pairable(blocks)) is not None:
-            taken, counts = where(pairable & (taken >= counts[-1]), taken, 1), [*counts, 1]
-        for count in self._k.cases(taken, counts):
-            self._multiply_tokens(first, stop, token, count)
-        return taken
+        pairable = self._multiplier.pairable(
+            [self._block(minimum(token + t, tokens - 1), first) for t in range(widest)]
+        )
+        if pairable is not None:  # the tile that unpacks takes any inputs, and so does a token alone
+            unpacks |= ~pairable & (left >= self._leading)
+            taken, counts = where(pairable & (left >= self._narrowest), taken, 1), [1, *counts]
+        with k.when(unpacks):
+            self._multiply_tokens(first, stop, token, self._leading, unpacking=True)
+        for count in k.cases(where(unpacks, 0, taken), counts):
+            self._multiply_tokens(first, stop, token, count, unpacking=False)
+        return where(unpacks, self._leading, taken)
 
     def _block(self, token: Value, index: Value) -> Pointer:
         return Pointer.at(self._operands.inputs[token], u8) + index * self._block_bytes
 
-    def _multiply_tokens(self, first: Value, stop: Value, token: Value, count: int) -> None:
+    def _multiply_tokens(self, first: Value, stop: Value, token: Value, count: int, unpacking: bool) -> None:
         k, operands, lanes = self._k, self._operands, self._k.isa.lanes
-        totals: dict[tuple[int, int], Variable] = {}
+        totals: dict[Cell, Variable] = {}
         for t in range(count):
             output = operands.outputs[token + t]
             earlier, place = Pointer.at(where(first > 0, output, self._zeros.address), f32), Pointer.at(output, f32)
@@ -102,18 +107,17 @@ class Spans:
                 (place + line).prefetch(write=True)
             totals |= {(t, r): _Total(earlier + r * lanes, place + r * lanes) for r in range(ROW_VECTORS)}
 
-        def work(index: Value) -> TileWork:
-            packed, blocks = (
-                operands.panel + index * self._tile.size,
-                [self._block(token + t, index) for t in range(count)],
-            )
-            return TileWork(packed, index - first, True, blocks, self._keep_pace, paired=count > 1)
+        def accumulate(index: Value, sums: dict[Cell, Variable]) -> None:
+            packed, paired = operands.panel + index * self._tile.size, count > 1 and not unpacking
+            blocks = [self._block(token + t, index) for t in range(count)]
+            work = TileWork(packed, index - first, True, blocks, self._keep_pace, paired)
+            (self._multiplier.unpack_and_accumulate if unpacking else self._multiplier.accumulate)(work, sums)
 
         if self._span == 1:
-            self._multiplier.accumulate(work(first), totals)
+            accumulate(first, totals)
             return
         sums = {cell: Variable(total.value) for cell, total in totals.items()}
         with k.loop(first, stop) as index:
-            self._multiplier.accumulate(work(index), sums)
+            accumulate(index, sums)
         for cell, total in totals.items():
             total.value = sums[cell].value

@@ -3,11 +3,11 @@
 from skerry.backends.cpu.kernels.multipliers.blocks import IntegerMultiplier
 from skerry.backends.cpu.kernels.multipliers.floats import Float8Multiplier, FloatMultiplier
 from skerry.backends.cpu.kernels.multipliers.grouped import GroupedMultiplier
-from skerry.backends.cpu.kernels.multipliers.work import Multiplier, TileWork
+from skerry.backends.cpu.kernels.multipliers.work import Cell, Multiplier, TileWork
 from skerry.backends.cpu.kernels.tiles import FloatTile, GroupedTile, Tile
 from skerry.backends.cpu.vector import Kernel
 
-__all__ = ["Multiplier", "TileWork", "multiplier_for"]
+__all__ = ["Cell", "Multiplier", "TileWork", "multiplier_for"]
 
 
 def multiplier_for(k: Kernel, tile: Tile, slots: int) -> Multiplier:

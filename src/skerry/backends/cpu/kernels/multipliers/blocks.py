@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from skerry.backends.cpu.kernels.activations import (
     LARGEST_CODE,
@@ -65,6 +66,7 @@ class IntegerMultiplier(Multiplier):
                 yield group
 
     def unpack(self, packed: Pointer, slot: Value | int, codes: bool) -> None:
+        """Codes are left to `unpack_and_accumulate`."""
         for r, rows in enumerate(self._rows(packed)):
             if isinstance(rows, GridRows):
                 rows.start()
@@ -77,13 +79,13 @@ class IntegerMultiplier(Multiplier):
                 registers += [rows.scale_pair(high + 1, high) for high in sub_blocks[::2]]
             for index, register in enumerate(registers):
                 self._register(slot, self._scales + index, r).store(register)
-        for group in self._groups() if codes else ():
-            for r, rows in enumerate(self._rows(packed)):
-                operands = [self._operand(rows, group, quad) for quad in range(GROUP // 4)]
-                for quad, operand in enumerate(operands):
-                    self._register(slot, group * (GROUP // 4) + quad, r).store(operand)
 
-    def accumulate(self, work: TileWork, totals: dict[Cell, Variable]) -> None:
+    def unpack_and_accumulate(self, work: TileWork, totals: dict[Cell, Variable]) -> None:
+        """Codes are stored on their way to the multiplier, whose time then hides the stores."""
+        self.unpack(work.packed, work.slot, codes=True)
+        self.accumulate(replace(work, unpacked=False), totals, keep=True)
+
+    def accumulate(self, work: TileWork, totals: dict[Cell, Variable], keep: bool = False) -> None:
         slot, inputs = work.slot, work.inputs
         sums = {cell: self._k.variable(self._lane) for cell in totals}
         if work.paired and self._encoding.paired:
@@ -92,7 +94,7 @@ class IntegerMultiplier(Multiplier):
         else:
             for group in self._groups():
                 work.prefetch(group)
-                self._add_group(work, group, sums)
+                self._add_group(work, group, sums, keep)
         # Step by step for all the cells, since one cell's steps wait for each other.
         d = [self._register(slot, self._halves, r).load().view(f32) for r in range(ROW_VECTORS)]
         values = {(t, r): sums[t, r].value.to(f32) * d[r] for t, r in totals}
@@ -134,7 +136,7 @@ class IntegerMultiplier(Multiplier):
             terms = (work.inputs[t] + self._encoding.pairs_offset).cast(i32)[pair] if self._encoding.zero else PAIR_BIAS
             total.value = isa.dot_words(total.value, (partial[t, r] + terms) ^ PAIR_BIAS, scales[r])
 
-    def _add_group(self, work: TileWork, group: Value | int, sums: dict[Cell, Variable]) -> None:
+    def _add_group(self, work: TileWork, group: Value | int, sums: dict[Cell, Variable], keep: bool) -> None:
         slot, inputs, packed = work.slot, work.inputs, None if work.unpacked else self._rows(work.packed)
         isa, sub_block_quads = self._k.isa, self._format.sub_block // 4
         run = quads_in_a_run(self._tile.levels, self._format.sub_block, isa)
@@ -148,6 +150,8 @@ class IntegerMultiplier(Multiplier):
                     self._operand(packed[r], group, quad) if packed else self._register(slot, index, r).load()
                     for r in range(ROW_VECTORS)
                 ]
+                for r, weight in enumerate(weights if keep else ()):
+                    self._register(slot, index, r).store(weight)
                 for t, block in enumerate(inputs):
                     x = block.cast(i32)[index].splat(isa.lanes)
                     for r, weight in enumerate(weights):

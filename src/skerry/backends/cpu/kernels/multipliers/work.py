@@ -29,6 +29,11 @@ class Multiplier(ABC):
     def accumulate(self, work: TileWork, totals: dict[Cell, Variable]) -> None:
         """Add a tile's products. Each total is read once and then written once."""
 
+    def unpack_and_accumulate(self, work: TileWork, totals: dict[Cell, Variable]) -> None:
+        """For the first tokens that meet a tile, which leave it unpacked for the others."""
+        self.unpack(work.packed, work.slot, codes=True)
+        self.accumulate(work, totals)
+
     def pairable(self, blocks: list[Pointer]) -> Value | None:
         """Whether these inputs keep every sub-block's sum within 16 bits. None if nothing depends on that."""
         return None
