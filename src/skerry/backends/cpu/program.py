@@ -18,7 +18,7 @@ from skerry.backends.cpu.vector import Native, Record
 from skerry.machine import reserve
 
 # Python sees Ctrl-C only between native calls. A decoding step is one call; a long prompt's is cut every few stages.
-_TOKEN_STAGES_PER_CALL = 2048
+_TOKEN_STAGES_PER_CALL = 1024  # for each thread
 
 
 @dataclass(eq=False)
@@ -157,7 +157,7 @@ class Program:
                 self._stages[before, Stage.names.index("ahead")] = self._stages[index].ctypes.data
 
     def run(self, team: Team, tokens: int) -> None:
-        most = max(_TOKEN_STAGES_PER_CALL // tokens, 1)
+        most = max(_TOKEN_STAGES_PER_CALL * team.threads // tokens, 1)
         for segment in self._segments:
             if isinstance(segment, HostCall):
                 segment.run()
