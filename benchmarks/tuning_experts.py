@@ -25,9 +25,7 @@ from skerry.quantization.rounding import round_matrix
 from skerry.quantization.tuning.forms import read_form
 from skerry.quantization.tuning.matrices import Matrices
 from skerry.quantization.tuning.ops import GroupedOps
-from skerry.quantization.tuning.quantizer import FakeQuantizer, Rates
-
-RATES = Rates(offsets=0.01, gains=0.001, row_gains=0.001)
+from skerry.quantization.tuning.quantizer import FakeQuantizer
 
 
 def fastest(work: Callable[[], object]) -> float:
@@ -95,7 +93,7 @@ def main() -> None:
     def grouped_step() -> None:
         grouped_products()
         for quantizer in quantizers:
-            quantizer.descend(RATES)
+            quantizer.descend(1e-3)
 
     for name, pair in {"products": (looped_products, grouped_products), "step": (looped_step, grouped_step)}.items():
         looped, grouped = map(fastest, pair)

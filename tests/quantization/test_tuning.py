@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,15 +76,26 @@ def test_a_killed_run_resumes_at_its_block_with_the_same_bytes(granite, tmp_path
 def test_a_block_that_gets_worse_keeps_its_weights_and_passes_on_their_outputs(granite, tmp_path, monkeypatch):
     decoder, rounded, _ = granite
 
-    def with_first_rates(rates, folder):
-        first, usual = iter([rates] * 3), block._rates
-        with monkeypatch.context() as patch:
-            patch.setattr(block, "_rates", lambda *arguments: next(first, usual(*arguments)))
-            return tuned(decoder, rounded, tmp_path / folder)
+    def with_first_rate(rate, folder):
+        done = []
 
-    result = with_first_rates(block.Rates(3, 0, 0), "wild")
+        def advance(amount):
+            done.append(amount)
+            monkeypatch.setattr(block, "_RATE", rate if sum(done) < 3 else 0.1)
+
+        return tuned(decoder, rounded, tmp_path / folder, advance=advance)
+
+    result = with_first_rate(100, "wild")
     assert min(weight.layer for weight in rounded if result[weight] is not rounded[weight]) == 1
-    assert stored(result) == stored(with_first_rates(block.Rates(0, 0, 0), "still"))
+    assert stored(result) == stored(with_first_rate(0, "still"))
+
+
+@pytest.mark.parametrize("best", [0, 0.25])
+def test_offsets_are_rounded_as_boldly_as_the_held_out_error_allows(best):
+    tried = [0]
+    block._round_offsets([SimpleNamespace(round_offsets=tried.append)], 2, lambda: 1 + abs(tried[-1] - 2 * best))
+    assert tried[-1] == 2 * best
+    assert max(tried) <= 1  # it stops once the error rises
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), MemoryError()])

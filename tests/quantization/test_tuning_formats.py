@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from skerry.formats import BF16, F16, F32, GGUF_FORMATS, MXFP4, FloatFormat, GroupedFormat, dequantize
-from skerry.quantization.tuning.quantizer import FakeQuantizer, Rates
+from skerry.quantization.tuning.quantizer import FakeQuantizer
 from tests.blocks import random_stored
 
 TUNABLE = [format for format in GGUF_FORMATS.values() if not isinstance(format, FloatFormat) and format != MXFP4] + [
@@ -35,7 +35,7 @@ def test_descent_lowers_the_error_of_what_is_stored(format):
     quantizer, _, start, values = quantizer_for(format)
     for _ in range(5):
         (values - 1.2 * start).square().sum().backward()
-        quantizer.descend(Rates(0.05, 0.01, 0.01))
+        quantizer.descend(0.015)
     stored = torch.tensor(dequantize(format, quantizer.stored())).view_as(values)
     torch.testing.assert_close(values, stored, rtol=1e-5, atol=1e-5)
     assert (stored - 1.2 * start).norm() < 0.7 * (0.2 * start).norm()
@@ -45,8 +45,19 @@ def test_descent_lowers_the_error_of_what_is_stored(format):
 def test_offsets_move_codes_against_the_gradient_whatever_the_sign_of_the_scale(name):
     format = next(format for format in TUNABLE if format.name == name)
     quantizer, _, start, values = quantizer_for(format)
-    values.grad = gradient = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
-    quantizer.descend(Rates(0.6, 0, 0))
-    moves = (torch.tensor(dequantize(format, quantizer.stored())).view_as(values) - start) * gradient
-    assert moves.max() <= 0
-    assert (moves < 0).float().mean() > 0.6
+    gradient = torch.randn(values.shape, generator=torch.Generator().manual_seed(0)).sign()
+    for step in range(10):
+        values.grad = gradient * torch.tensor([1, (-1) ** step]).view(2, 1, 1)  # the second matrix's is noise
+        quantizer.descend(0)
+
+    def moves(compliance):
+        quantizer.round_offsets(compliance)
+        stored = torch.tensor(dequantize(format, quantizer.stored())).view_as(values)
+        torch.testing.assert_close(values, stored, rtol=1e-5, atol=1e-5)
+        return (stored - start) * gradient
+
+    steady, noisy = moves(1e3)
+    assert steady.max() <= 0
+    assert (steady < 0).float().mean() > 0.6
+    assert not noisy.any()
+    assert not moves(1e-9).any()

@@ -13,13 +13,13 @@ from skerry.quantization.tuning.forms import tunable_format
 from skerry.quantization.tuning.matrices import Matrices, stored_matrices
 from skerry.quantization.tuning.objective import Objective, objective_before
 from skerry.quantization.tuning.ops import GroupedOps
-from skerry.quantization.tuning.quantizer import SLAB_WEIGHTS, FakeQuantizer, Rates
+from skerry.quantization.tuning.quantizer import SLAB_WEIGHTS, FakeQuantizer
 from skerry.quantization.tuning.samples import Sample, batches, step_batches
 from skerry.weights import Weight
 
-_GAIN_REACH = 0.2  # how far all the steps together can move a scale, for a block whose own error is 1
-_OFFSET_REACH = 0.62  # in codes. A code changes at 0.5, so only if nearly all of its gradients agree
-_LONGEST_OFFSET_STEP = 0.04  # a few steps agree by chance
+_RATE = 0.1  # the first step's change of a scale, for a block whose error is 1
+_CLEARLY_WORSE = 1.002
+_BOLDNESS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)  # multiples of the rounding offsets
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,6 @@ class BlockTuner:
         reach: Callable[[int], None],
     ) -> Tuned:
         """`reach` is told how many steps are done."""
-        inputs = held_out
         training, held_out = self._with_targets(training, held_out)
         objective = objective_before(self.head, training, seed) if self.head else Objective()
         block, matrices = with_weights(self.block, self.rounded), Matrices(self.devices)
@@ -72,15 +71,16 @@ class BlockTuner:
             return objective.mean(outputs), outputs
 
         before, untuned = judged()
-        coarseness = _own_error(inputs, untuned)
         for step, batch in enumerate(step_batches(training, steps, seed)):
             if quantizers:
                 self._find_gradients(block, matrices, objective, batch)
-            rates = _rates(step, steps, coarseness)
+            rate = _RATE * min(before, 0.5) ** 1.5 * (1 - step / steps)  # the power fits Granite at 2 and 4 bits
             for quantizer in quantizers:
-                quantizer.descend(rates)
+                quantizer.descend(rate, gathers=step >= steps // 8)  # what the scales can mend goes first
             reach(step + 1)
 
+        # Were the error spread evenly over the state's channels, this would turn squared gradients into curvature.
+        _round_offsets(quantizers, before / held_out[0].source.shape[1], lambda: judged()[0])
         after, outputs = judged()
         rows = {}
         if after < before:
@@ -131,16 +131,21 @@ class BlockTuner:
             objective.costs(outputs, torch.cat([sample.source for sample in piece]).to(ops.device)).sum().backward()
 
 
-def _own_error(inputs: Sequence[Sample], outputs: Sequence[Sample]) -> float:
-    """The error in what the block adds to a token's state, as a share of what it should add."""
-    shares = []
-    for before, after in zip(inputs, outputs, strict=True):
-        added = after.source - before.source
-        shares.append((after.quantized - before.quantized - added).norm(dim=-1) / added.norm(dim=-1))
-    return float(torch.cat(shares).nan_to_num().median().clamp(max=1))
+def _round_offsets(quantizers: Sequence[FakeQuantizer], compliance: float, error: Callable[[], float]) -> None:
+    """As boldly as the held-out error allows. No fixed rule is safe: where a few directions dominate the inputs, as in
+    a first layer, a whole row's gradients agree, and stepping its codes together undoes what error feedback balanced.
+    """
 
+    def round_with(boldness: float) -> None:
+        for quantizer in quantizers:
+            quantizer.round_offsets(boldness * compliance)
 
-def _rates(step: int, steps: int, coarseness: float) -> Rates:
-    share = 2 * (steps - step) / (steps * (steps + 1))  # falls in a line, and sums to 1
-    gains = _GAIN_REACH * coarseness * share
-    return Rates(offsets=min(_OFFSET_REACH * share, _LONGEST_OFFSET_STEP), gains=gains, row_gains=gains / 2)
+    best, least = 0.0, error()
+    for boldness in _BOLDNESS:
+        round_with(boldness)
+        tried = error()
+        if tried < least:
+            best, least = boldness, tried
+        elif tried > least * _CLEARLY_WORSE:
+            break
+    round_with(best)

@@ -29,7 +29,7 @@ Tunable = BlockFormat | GridFormat | GroupedFormat
 class Form:
     """weight = d * scales * (level - zero) + dmin * mins, where a level is a code or its entry in `codebook`.
 
-    Tensors are float32 and broadcast to [rows, blocks, sub-blocks, columns of a sub-block].
+    Tensors are floats that broadcast to [rows, blocks, sub-blocks, columns of a sub-block].
     """
 
     codes: Tensor

@@ -97,7 +97,7 @@ def _within_memory(
         if tuner.pieces.tokens <= _FEWEST_TOKENS:
             raise SkerryError(
                 f"Tuning ran out of memory on {', '.join(map(str, tuner.devices))}, even in its smallest pieces. It "
-                "needs about 10 bytes for each weight of a block. Give more devices with --device, or use --effort "
+                "needs about 12 bytes for each weight of a block. Give more devices with --device, or use --effort "
                 "calibrated."
             )
         tuner = replace(tuner, pieces=tuner.pieces.halved())

@@ -1,7 +1,7 @@
 """The fake quantization of a matrix, or of many experts' matrices at once, and its descent."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,15 +12,7 @@ from skerry.quantization.tuning.forms import Form, Tunable, read_form, written_f
 
 SLAB_WEIGHTS = 1 << 26
 _CACHED_WEIGHTS = 1 << 18  # for each of a CPU's threads
-
-
-@dataclass(frozen=True)
-class Rates:
-    """How far one step moves each kind of parameter."""
-
-    offsets: float  # in codes
-    gains: float  # as a share of a block's scale
-    row_gains: float
+_NOISE = 2  # standard deviations of a weight's summed gradient that are put down to chance
 
 
 class FakeQuantizer:
@@ -38,11 +30,21 @@ class FakeQuantizer:
         pieces = np.split(stored, range(self._slab_rows, len(stored), self._slab_rows))
         self._slabs = [_Slab(format, *pair) for pair in zip(pieces, self._cut(values), strict=True)]
 
-    def descend(self, rates: Rates) -> None:
+    def descend(self, rate: float, gathers: bool = True) -> None:
+        """Move the scales by about `rate` of themselves. The gradient may also be gathered for `round_offsets`."""
         if self._values.grad is not None:  # no token may have reached these experts
             for slab, gradient in zip(self._slabs, self._cut(self._values.grad), strict=True):
-                slab.descend(gradient, rates)
+                slab.descend(gradient, rate, gathers)
             self._values.grad = None
+
+    def round_offsets(self, compliance: float) -> None:
+        """Step each code whose rounding offset passes a half. A later call takes the place of this one.
+
+        An offset is a Newton step, for a curvature of the weight's squared gradients over `compliance`. Signs alone
+        would pick the weights whose gradients are steadiest, which are those that a whole code's step harms most.
+        """
+        for slab in self._slabs:
+            slab.round_offsets(compliance)
 
     def reset(self) -> None:
         """Go back to the rows as they were given."""
@@ -62,27 +64,41 @@ class _Slab:
         self.reset()
 
     def reset(self) -> None:
-        self._start = start = read_form(self._format, self._stored, self._values.device)  # its codes gather offsets
-        self._gains, self._row_gains = _Adam(start.d), _Adam(start.d[:, :1])
-        self._min_gains = _Adam(start.d)
+        start = read_form(self._format, self._stored, self._values.device)
+        self._start = replace(start, codes=start.codes.bfloat16()) if start.highest_code else start  # exact to 256
+        self._codes = self._start.codes
+        self._moments = self._codes.new_zeros((2, *self._codes.shape)) if start.highest_code else None
+        self._gains, self._min_gains, self._row_gains = _Adam(start.d), _Adam(start.d), _Adam(start.d[:, :1])
         self._show(self._rounded())
 
-    def descend(self, gradient: Tensor, rates: Rates) -> None:
-        form, start = self._rounded(), self._start
-        missing = form.codes[0].numel() - gradient.shape[1]  # the last group of a row may be short
-        gradient = (pad(gradient, (0, missing)) if missing else gradient).float().view(form.codes.shape)
+    def descend(self, gradient: Tensor, rate: float, gathers: bool) -> None:
+        start, levels = self._start, _levels(replace(self._start, codes=self._codes))
+        missing = levels[0].numel() - gradient.shape[1]  # the last group of a row may be short
+        gradient = (pad(gradient, (0, missing)) if missing else gradient).view(levels.shape)
+        if gathers and self._moments is not None:
+            self._moments[0].add_(gradient)
+            self._moments[1].addcmul_(gradient, gradient)
+        gradient = gradient.float()
         totals = gradient.sum(-1, keepdim=True)
-        along_levels = (gradient * _levels(form)).sum(-1, keepdim=True) - totals * form.zero
-        gains = (along_levels * form.scales).sum(2, keepdim=True) * start.d
+        along_levels = (gradient * levels).sum(-1, keepdim=True) - totals * start.zero
+        gains = (along_levels * start.scales).sum(2, keepdim=True) * start.d
         if start.dmin is not None and start.mins is not None:
             min_gains = (totals * start.mins).sum(2, keepdim=True) * start.dmin
-            self._min_gains.descend(min_gains, rates.gains / 2)
+            self._min_gains.descend(min_gains, rate / 2)
             gains += min_gains
-        self._gains.descend(gains, rates.gains)
-        self._row_gains.descend(gains.sum(1, keepdim=True), rates.row_gains)
-        if start.highest_code and rates.offsets:
-            start.codes.addcmul_(gradient.sign(), (form.d * form.scales).sign(), value=-rates.offsets)
-            start.codes.clamp_(0, start.highest_code)
+        self._gains.descend(gains, rate)
+        self._row_gains.descend(gains.sum(1, keepdim=True), rate / 2)
+        self._show(self._rounded(), levels)
+
+    def round_offsets(self, compliance: float) -> None:
+        if self._moments is None:
+            return
+        form, (sums, squares) = self._rounded(), self._moments.float()
+        steps = form.d * form.scales * (1 if form.codebook is None else form.codebook.diff().mean())
+        beyond_noise = sums.abs() - _NOISE * squares.sqrt()
+        passes = compliance * beyond_noise > squares * steps.abs() / 2
+        moves = (sums.sign() * steps.sign() * passes).bfloat16()
+        self._codes = (self._start.codes - moves).clamp_(0, form.highest_code)
         self._show(self._rounded())
 
     def stored(self) -> np.ndarray:
@@ -99,22 +115,23 @@ class _Slab:
         gains = 1 + self._gains.values + self._row_gains.values
         return replace(
             start,
-            codes=start.codes.round() if start.highest_code else start.codes,
+            codes=self._codes,
             d=storable(start.d * gains),
             dmin=None if start.dmin is None else storable(start.dmin * (gains + self._min_gains.values)),
         )
 
-    def _show(self, form: Form) -> None:
+    def _show(self, form: Form, levels: Tensor | None = None) -> None:
         steps = form.d * form.scales
         lows = -steps * form.zero
         if form.dmin is not None and form.mins is not None:
             lows = lows + form.dmin * form.mins
-        self._values.copy_(torch.addcmul(lows, _levels(form), steps).flatten(1)[:, : self._values.shape[1]])
+        levels = _levels(form) if levels is None else levels
+        self._values.copy_((levels * steps).add_(lows).flatten(1)[:, : self._values.shape[1]])
 
 
 def _levels(form: Form) -> Tensor:
     if form.codebook is None:
-        return form.codes
+        return form.codes.float()
     return form.codebook.index_select(0, form.codes.int().flatten()).view_as(form.codes)
 
 
