@@ -38,9 +38,10 @@ def place(
     rules: Sequence[Rule],
     context: int | None,
     sizes: Mapping[Weight, int] = MappingProxyType({}),
+    blocks: range | None = None,
 ) -> Placement:
     """`sizes` gives the bytes of weights that will change format."""
     usage = known_usage(decoder, checkpoint)
     hardware = devices.suiting(decoder).hardware(rules)
     hardware = replace(hardware, footprint=host_footprint(decoder, devices.threads, hardware.host.memory))
-    return plan_placement(decoder, hardware, rules, context=context, usage=usage, sizes=sizes)
+    return plan_placement(decoder, hardware, rules, context=context, usage=usage, blocks=blocks, sizes=sizes)

@@ -71,7 +71,10 @@ def compare(
 def fit_together(*models: Prepared) -> bool:
     """Each plan counts on all of `memory`, or on all that is free, so only small models can be loaded side by side."""
     stored = sum(weight.nbytes for model in models for weight in model.opened.stored.decoder.weights)
-    return all(model.opened.device.memory is None for model in models) and stored < free_memory() // 2
+    return (
+        all(model.opened.device.memory is None and not model.opened.cluster for model in models)
+        and stored < free_memory() // 2
+    )
 
 
 def plot_comparison(results: Sequence[Compared], text: Source, against: Prepared, path: Path, force: bool) -> None:

@@ -77,7 +77,13 @@ def inspect_opened(request: Opened) -> Inspection:
     shares = shares_read(decoder)
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
     loaded_bytes = sum(size for weight, size in sizes.items() if not weight.stays_in_file)
-    placement = place(decoder, opened.checkpoint, request.device, rules, request.asked_context, sizes)
+    if request.cluster:
+        from skerry.api.clustering import plan_on_cluster
+
+        placement, threads = plan_on_cluster(request, request.cluster)
+    else:
+        placement = place(decoder, opened.checkpoint, request.device, rules, request.asked_context, sizes)
+        threads = request.device.threads
     context, memories = placement.context, [share.device.memory for share in placement.shares]
     routings = [layer.routing for layer in find(decoder, RoutedExperts)]
     state_bytes = state_bytes_per_sequence(decoder)
@@ -102,7 +108,7 @@ def inspect_opened(request: Opened) -> Inspection:
         trained_context=decoder.context,
         context=context,
         device=placement.name,
-        threads=request.device.threads,
+        threads=threads,
         memory_bytes=memory_bytes,
         full_context_memory_bytes=sum(share.bytes_for(context) for share in placement.shares),
         available_memory_bytes=None if None in memories else sum(filter(None, memories)),

@@ -53,6 +53,9 @@ class LoadOptions:
         int | str | None, Flag("Most memory to use on each GPU, such as 12GiB. [default: what is free]", "SIZE")
     ] = None
     backend: Annotated[str, Flag("auto, or torch for the slow reference.", "BACKEND")] = "auto"
+    cluster: Annotated[
+        str | None, Flag("Split the layers over the nodes of this Ray cluster, such as 10.0.0.1:6379.", "ADDRESS")
+    ] = None
     chat_template: Annotated[Source | None, Flag("Jinja, in place of the model's own.", "FILE", for_answers=True)] = (
         None
     )

@@ -29,6 +29,7 @@ def load(model: Source, options: LoadOptions) -> Model:
     `chat_template` is a Jinja file to use in place of the model's own.
     `memory` bounds the RAM in all, `prefix_cache` the part that is kept for later prompts, and `persist_cache` the disk
     that they may also be kept on, for later processes. Each is a size, such as "8GiB".
+    `cluster` is the address of a Ray cluster, over whose nodes the layers are split.
     `speculate=False` computes one token of an answer in each step, and changes no answer.
     """
     return prepare(model, options).start()
@@ -56,6 +57,10 @@ class Prepared:
 
     def start(self) -> Model:
         opened = self.opened
+        if opened.cluster:
+            from skerry.api.clustering import start_on_cluster
+
+            return start_on_cluster(opened, opened.cluster, self.text)
         rules, threads, folder = opened.rules, opened.device.threads, None
         checkpoint, decoder = opened.stored.checkpoint, opened.stored.decoder
         if changes := format_changes(opened.stored, opened.scheme, rules):

@@ -48,6 +48,11 @@ class Model:
         self._engine.close()
 
     @property
+    def outage(self) -> str | None:
+        """Why a model on a cluster cannot answer just now. It comes back by itself once there is room."""
+        return self._engine.outage
+
+    @property
     def text(self) -> Text:
         """The tokenizer, the chat template and the end tokens."""
         return self._text

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Never
 
 from skerry.api.devices import check_threads, tuning_devices
 from skerry.api.sources import Source, check_path, fit_rules, open_model, open_rules
 from skerry.checkpoints.atomic import check_destination
+from skerry.cluster import checked_address
 from skerry.engine.arguments import byte_size, check_choice, check_keywords, check_number, whole_number
 from skerry.errors import SkerryError
 from skerry.formats import FloatFormat
@@ -41,12 +43,14 @@ def quantize(
     seed: int = 0,
     device: str = "auto",
     threads: int | None = None,
+    cluster: str | None = None,
     progress: bool = True,
     **unknown: Never,
 ) -> Summary:
     """Write `model` to `out`, which appears whole or not at all, and replaces an earlier output only with `force`.
 
     Give a `scheme`, or have each tensor's format chosen to fit a `size` such as "780MiB", or `bits` for each weight.
+    With `cluster`, the address of a Ray cluster, its nodes do the calibrated rounding.
     """
     # Whatever needs no model is checked first, so that a mistake does not cost a download.
     check_keywords(unknown, list(quantize.__kwdefaults__ or ()))
@@ -73,7 +77,8 @@ def quantize(
         whole_number("calibration_tokens", calibration_tokens, 1, _MOST_TOKENS),
         whole_number("seed", seed, 0),
     )
-    threads, devices = check_threads(threads), tuning_devices(device) if effort == "tuned" else ()
+    own_threads, devices = check_threads(threads), tuning_devices(device) if effort == "tuned" else ()
+    address = None if cluster is None else checked_address(cluster)
 
     source = open_model(model)
     kept = [request.path, *([text] if text else []), *source_files(source.checkpoint)]
@@ -82,7 +87,12 @@ def quantize(
     if bits is not None:
         size = int(bits * sum(weight.size for weight in source.decoder.weights) / 8)
     method = Method(effort, size, fit_rules(rule_file, source).rules, text, tokens, seed, devices)
-    summary = quantize_model(source, request, method, threads, progress)
+    with ExitStack() as held:
+        if address:
+            from skerry.api.clustering import rounding_on
+
+            method = held.enter_context(rounding_on(address, model, source, method, threads and own_threads))
+        summary = quantize_model(source, request, method, own_threads, progress)
     if saved:
         write_rules(saved, summary.rules, force)
     if progress and not all(isinstance(weight.format, FloatFormat) for weight in source.decoder.weights):

@@ -1,6 +1,6 @@
 """Giving a model the formats that a scheme and rules ask for as it loads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from skerry.api.sources import Opened, open_model
@@ -37,10 +37,13 @@ def changed_sizes(changes: Mapping[Weight, Format]) -> dict[Weight, int]:
     return {weight: row_bytes(format, weight.size) for weight, format in changes.items()}
 
 
-def reformatted(opened: Opened, changes: Mapping[Weight, Format]) -> tuple[Checkpoint, Decoder]:
+def reformatted(
+    opened: Opened, changes: Mapping[Weight, Format], only: Collection[Weight] | None = None
+) -> tuple[Checkpoint, Decoder]:
     """What a GGUF file can hold is quantized once, into the cache. The rest is rounded as the backend reads it.
 
-    The weights keep the names that they have in the stored model, so that the same rules apply to them.
+    The weights keep the names that they have in the stored model, so that the same rules apply to them. With `only`,
+    the others must not be read.
     """
     model, scheme = opened.stored, None if any(rule.format for rule in opened.rules) else opened.scheme
     checkpoint, copies = model.checkpoint, {weight: weight for weight in model.decoder.weights}
@@ -48,7 +51,7 @@ def reformatted(opened: Opened, changes: Mapping[Weight, Format]) -> tuple[Check
     if plan := _for_the_cache(model, changes):
         from skerry.quantization import cached_quantization
 
-        path = cached_quantization(model, scheme or plan, opened.device.threads)
+        path = cached_quantization(model, scheme or plan, opened.device.threads, only=only)
         if path != checkpoint.path:
             cached = open_model(path)
             by_name = {weight.gguf_name: weight for weight in cached.decoder.weights}

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 
 from skerry.api.capacity import check_context
@@ -12,6 +13,7 @@ from skerry.api.load_options import LoadOptions
 from skerry.api.load_options import Source as Source
 from skerry.cache.layout import CACHE_FORMATS
 from skerry.checkpoints import open_checkpoint
+from skerry.cluster import checked_address
 from skerry.engine.arguments import byte_size, check_choice, check_flag, whole_number
 from skerry.errors import SkerryError
 from skerry.models import Model, build_model, check_config, check_metadata
@@ -20,6 +22,16 @@ from skerry.rules import Fitted, Remark, Rule, RuleFile, any_scheme_named, read_
 from skerry.rules.devices import read_device_map
 
 _MOST_WARNINGS = 8
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    """Each node finds the model and its own devices."""
+
+    address: str
+    source: Source
+    devices: Callable[[], Devices]
+    threads: int | None  # as asked
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,7 @@ class Opened:
     prefix_bytes: int | None
     persisted_bytes: int
     speculate: bool
+    cluster: ClusterOptions | None = None
 
 
 def open_model(source: Source, scheme: str | None = None) -> Model:
@@ -57,12 +70,18 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
     speculate = check_flag("speculate", options.speculate)
     device_map = read_device_map(options.map_device)
     rule_file = open_rules(options.rules, device_map)
-    device = choose_devices(options.device, options.backend, options.threads, device_map, memory, gpu_memory)
+    threads, cluster = options.threads, None
+    devices = partial(choose_devices, options.device, options.backend, threads, dict(device_map), memory, gpu_memory)
+    if options.cluster is not None:
+        check_path("model", source)
+        cluster = ClusterOptions(checked_address(options.cluster), source, devices, threads)
+    device = choose_devices("cpu", "auto", threads, {}, memory, gpu_memory) if cluster else devices()
     stored = open_model(source)
     check_context(stored.decoder, context)
     fitted, kv = _fitted(rule_file, stored), options.kv.lower()
+    remarks = (*fitted.remarks, *(() if cluster else _needing_a_cluster(fitted.rules)))
     return Opened(
-        stored, scheme, fitted.rules, fitted.remarks, kv, context, device, prefix_bytes, persisted_bytes, speculate
+        stored, scheme, fitted.rules, remarks, kv, context, device, prefix_bytes, persisted_bytes, speculate, cluster
     )
 
 
@@ -85,6 +104,11 @@ def _fitted(rule_file: RuleFile | None, model: Model) -> Fitted:
         return Fitted()
     fitted = rule_file.fit(model)
     return Fitted(fitted.rules, (*fitted.remarks, *idle_rules(model, fitted.rules)))
+
+
+def _needing_a_cluster(rules: Sequence[Rule]) -> list[Remark]:
+    origins = dict.fromkeys(rule.origin for rule in rules if rule.node)
+    return [Remark(origin, "gives a node, which counts only with --cluster.") for origin in origins]
 
 
 def warn_of(remarks: Sequence[Remark]) -> None:

@@ -8,11 +8,20 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 _SURVEYS = 16  # while the limit is written once. Between them, what other processes write goes unseen
+
+
+class Folder(Protocol):
+    def read(self, name: bytes) -> np.ndarray | None: ...
+
+    def keep(self, name: bytes, used_ns: int, contents: Callable[[], np.ndarray]) -> None: ...
+
+    def remove(self, name: bytes) -> None: ...
 
 
 class CacheFolder:
@@ -23,7 +32,7 @@ class CacheFolder:
     """
 
     def __init__(self, path: Path, identity: bytes, limit: int) -> None:
-        self._path, self._identity, self._limit = path, identity, limit
+        self._path, self.identity, self._limit = path, identity, limit
         self._allowance = 0  # bytes that may be written before the next survey
         with suppress(OSError):
             self._make_private()
@@ -54,7 +63,7 @@ class CacheFolder:
             self._file(name).unlink()
 
     def _file(self, name: bytes) -> Path:
-        return self._path / hashlib.sha256(self._identity + name).hexdigest()
+        return self._path / hashlib.sha256(self.identity + name).hexdigest()
 
     def _make_private(self) -> None:
         """At every use, since the cache may be deleted at any time and someone else may make the folder anew."""

@@ -31,7 +31,7 @@ class PlannedTensor:
     name: str
     format: Format
     shape: tuple[int, ...]  # in elements, outermost first
-    produce: Callable[[], Iterator[np.ndarray]]  # the stored bytes in order, in arrays of any size and dtype
+    produce: Callable[[], Iterator[np.ndarray]] | None  # the stored bytes in order, in any arrays. None leaves a hole
 
     @property
     def nbytes(self) -> int:
@@ -146,6 +146,9 @@ def _pad(file: BinaryIO) -> None:
 
 
 def _write_tensor(file: BinaryIO, tensor: PlannedTensor) -> None:
+    if tensor.produce is None:
+        file.seek(file.truncate(file.tell() + padded(tensor.nbytes)))
+        return
     written = 0
     for piece in tensor.produce():
         written += file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
@@ -166,7 +169,8 @@ def write_gguf(
     path, metadata = Path(path), _writable(metadata)
     shards = plan_shards(metadata, tensors, split_size)
     paths = [path.with_name(name) for name in split_names(path.name, len(shards))]
-    with atomic_files(paths, sum(shard.size for shard in shards), force) as partials:
+    holes = sum(tensor.nbytes for tensor in tensors if tensor.produce is None)
+    with atomic_files(paths, sum(shard.size for shard in shards) - holes, force) as partials:
         for number, (partial, shard) in enumerate(zip(partials, shards, strict=True)):
             numbering = _split_metadata(number, len(shards), len(tensors)) if len(shards) > 1 else {}
             _write_header(partial, numbering if number else metadata | numbering, shard.tensors)

@@ -42,6 +42,9 @@ def quantize(
     seed: Annotated[int, Option(help="Picks the samples of the calibration text.")] = 0,
     device: Annotated[str, Option(help="Where to tune: auto, cpu, cuda, or several, as in cuda:0,cuda:1.")] = "auto",
     threads: Threads = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Round the layers on the nodes of this Ray cluster.")
+    ] = None,
 ) -> None:
     """Write a quantized copy of a model."""
     from skerry.cli import reports

@@ -1,16 +1,19 @@
 """Hands a step's logits to its requests. Where the executor has a team of threads, they share the sampling."""
 
 import time
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from skerry.backends.cpu.kernels.scheduling import WORKSPACE_BYTES
 from skerry.backends.cpu.team import Team
-from skerry.engine.requests import Generation
+from skerry.engine.requests import Generation, Request
 from skerry.engine.sampler import batch_kernel, sampling_kernel
 from skerry.engine.sampler_kernel import Choice, Choices
 from skerry.engine.scheduler import Step
 from skerry.errors import SkerryError
+from skerry.executor import Chunk
 
 _TOKEN = Choice.names.index("token")
 
@@ -28,19 +31,22 @@ class Chooser:
         row = 0
         for request, chunk in step:
             if chunk.outputs:
-                length, own = len(request.tokens), logits[row : row + chunk.outputs]
-                try:
-                    if isinstance(request, Generation):
-                        request.accept(own, chunk.tokens[len(chunk.tokens) - chunk.drafted :], chosen.get(request, ()))
-                    else:
-                        request.accept(own)
-                except SkerryError as error:
-                    request.fail(error)
-                self.generated += len(request.tokens) - length
+                self.give(request, chunk, logits[row : row + chunk.outputs], chosen.get(request, ()))
                 row += chunk.outputs
         self.seconds += time.perf_counter() - started
 
-    def _choose_together(self, team: Team, step: Step, logits: np.ndarray) -> dict[Generation, list[int]]:
+    def give(self, request: Request[Any], chunk: Chunk, logits: np.ndarray, chosen: Sequence[int]) -> None:
+        length = len(request.tokens)
+        try:
+            if isinstance(request, Generation):
+                request.accept(logits, chunk.tokens[len(chunk.tokens) - chunk.drafted :], chosen)
+            else:
+                request.accept(logits)
+        except SkerryError as error:
+            request.fail(error)
+        self.generated += len(request.tokens) - length
+
+    def _choose_together(self, team: Team, step: Step, logits: np.ndarray) -> dict[Request[Any], list[int]]:
         """A choice depends on nothing that making it changes, so it can be made early, or in vain."""
         if logits.dtype != np.float32 or logits.strides[1] != 4 or logits[0].nbytes > WORKSPACE_BYTES // 2:
             return {}

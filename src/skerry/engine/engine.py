@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from skerry.cache.folder import CacheFolder
+from skerry.cache.folder import Folder
 from skerry.engine.choosing import Chooser
 from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Request
@@ -20,7 +20,7 @@ class Engine:
     """Safe to call from several threads, whose requests then share steps. It trusts ids and lengths to be valid."""
 
     def __init__(
-        self, executor: Executor, memory: CacheMemory, folder: CacheFolder | None = None, drafter: Drafter | None = None
+        self, executor: Executor, memory: CacheMemory, folder: Folder | None = None, drafter: Drafter | None = None
     ) -> None:
         self.limits = executor.limits
         self.scheduler = Scheduler(self.limits, Prefixes(self.limits, memory, folder))
@@ -33,6 +33,11 @@ class Engine:
         self._stepper: int | None = None  # the thread that is in a step
         self._stepper_process = 0
         self._steps = self._computed = 0
+
+    @property
+    def outage(self) -> str | None:
+        """Why nothing can be computed just now."""
+        return None
 
     def check_open(self) -> Executor:
         executor = self._executor
@@ -106,10 +111,13 @@ class Engine:
         if executor:
             try:
                 if self._stepper is None:  # not a fork in the middle of a step
-                    self.scheduler.retire()  # the last snapshots reach the disk
+                    self._retire()
             finally:
                 self.scheduler.tree.snapshots.clear()
                 executor.close()
+
+    def _retire(self) -> None:
+        self.scheduler.retire()  # the last snapshots reach the disk
 
     def _step(self, executor: Executor) -> None:
         try:

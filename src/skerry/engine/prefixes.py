@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from skerry.cache.folder import CacheFolder
+from skerry.cache.folder import Folder
 from skerry.cache.layout import PAGE_TOKENS
 from skerry.cache.tree import Node, PrefixTree
 from skerry.engine.requests import Request
@@ -22,7 +22,7 @@ class Prefixes:
     a prompt, where a prompt left the tree, and at intervals. One more follows each sequence as it grows.
     """
 
-    def __init__(self, limits: Limits, memory: CacheMemory, folder: CacheFolder | None) -> None:
+    def __init__(self, limits: Limits, memory: CacheMemory, folder: Folder | None) -> None:
         self.tree = PrefixTree(limits.pages, limits.snapshots)
         self.reused_tokens = 0
         self._limits, self._memory, self._folder = limits, memory, folder

@@ -9,7 +9,7 @@ import numpy as np
 
 from skerry.cache.tree import Node
 from skerry.engine.logprobs import Logprobs, logprobs
-from skerry.engine.sampler import NotANumber, Sampler, not_a_number
+from skerry.engine.sampler import Draw, NotANumber, Sampler, not_a_number
 from skerry.engine.speculation.lookup import Lookup
 from skerry.errors import SkerryError
 from skerry.executor import PageTable
@@ -50,6 +50,7 @@ class Request(ABC, Generic[Result]):
         self.latest_snapshot: Node | None = None
         self.used_ns = 0  # when it started from the tree's root
         self.reused = 0  # tokens of the prompt that it found in the cache
+        self.awaited = 0  # chunks whose logits are on their way, where several steps run at once
         self.answered = 0  # leading tokens whose logits are not needed, or no longer
 
     @property
@@ -110,6 +111,10 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
     def choices(self, logits: int, stride: int, rows: int) -> list[tuple[int, ...]]:
         """As `Sampler.choices`. A constraint's masks come one at a time, so it leaves none to make early."""
         return [] if self._constraint is not None else self._sampler.choices(self.tokens, logits, stride, rows)
+
+    def draw(self) -> Draw | None:
+        """None if the logits are needed here."""
+        return self._sampler.draw(self.tokens) if self._constraint is None and self._alternatives is None else None
 
     def accept(self, logits: np.ndarray, draft: Sequence[int] = (), chosen: Sequence[int] = ()) -> None:
         """Each row after the first follows a token of `draft`, and counts only if that is the token that was chosen.

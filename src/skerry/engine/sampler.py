@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import math
+import os
 import random
 from array import array
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,7 +71,8 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, vocabulary: int, isa: InstructionSet | None = None) -> None:
         self._kernel = sampling_kernel(isa)
-        self._vocabulary = vocabulary
+        self._sampling, self._vocabulary = sampling, vocabulary
+        self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else int(sampling.seed)
         self._history = array("i")
         self._prompt_tokens: int | None = None
         self._penalizes = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (
@@ -93,11 +96,11 @@ class Sampler:
             top_k=sampling.top_k if sampling.top_k < vocabulary else 0,
             top_p=float(sampling.top_p),
             min_p=float(sampling.min_p),
-            key=random.Random(None if sampling.seed is None else int(sampling.seed)).getrandbits(63),
+            key=random.Random(self._seed).getrandbits(63),
         )
         self._address = self._settings.ctypes.data
 
-    def choose(self, logits: np.ndarray, tokens: list[int], mask: np.ndarray | None = None) -> int:
+    def choose(self, logits: np.ndarray, tokens: Sequence[int], mask: np.ndarray | None = None) -> int:
         """The token to follow `tokens`: valid ids, which are the prompt at the first call and only grow after it.
 
         `logits` is left as it is. `mask` is a `Constraint`'s.
@@ -136,7 +139,18 @@ class Sampler:
             for row in range(1 if history else rows)
         ]
 
-    def _history_of(self, tokens: list[int]) -> int:
+    def draw(self, tokens: list[int]) -> "Draw":
+        """What `choose` would do after `tokens`, for another process."""
+        if self._prompt_tokens is None:
+            self._prompt_tokens = len(tokens)
+        self._history_of(tokens)
+        return Draw(self._seeded, self._prompt_tokens, len(tokens), self._history[:])
+
+    @functools.cached_property
+    def _seeded(self) -> Sampling:
+        return replace(self._sampling, logit_bias=dict(self._sampling.logit_bias), seed=self._seed)
+
+    def _history_of(self, tokens: Sequence[int]) -> int:
         """An address, or 0 if nothing is penalised."""
         if not self._penalizes:
             return 0
@@ -149,6 +163,29 @@ class Sampler:
         given = mask.reshape(-1).view(np.int32)[: len(words)]
         words[: len(given)] = given
         return words
+
+
+class Draw(NamedTuple):
+    sampling: Sampling  # with a seed
+    prompt_tokens: int
+    length: int
+    history: "array[int]"  # empty if nothing is penalised
+
+    def tokens(self, logits: np.ndarray, draft: Sequence[int]) -> list[int]:
+        """One for each row, up to the first that is not the draft's. None at all if one cannot be chosen."""
+        sampler, chosen = Sampler(self.sampling, logits.shape[1]), list[int]()
+        sampler._prompt_tokens, history = self.prompt_tokens, self.history[:]
+        for row in logits:
+            try:
+                token = sampler.choose(row, history or range(self.length + len(chosen)))
+            except SkerryError:
+                return []
+            chosen.append(token)
+            if chosen != list(draft[: len(chosen)]):
+                break
+            if history:
+                history.append(token)
+        return chosen
 
 
 class NotANumber(SkerryError):

@@ -7,9 +7,11 @@ from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.cache.pages import PagePool
 from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Request
+from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits
 
 PROMPT_TOKENS_BESIDE_STREAMS = 128  # in a step that someone's next token waits for
+_MOST_CUTS = 4  # of a whole step's prompt tokens. Smaller pieces would read the experts too often
 
 Step = list[tuple[Request[Any], Chunk]]
 
@@ -23,19 +25,21 @@ class Scheduler:
     """
 
     def __init__(self, limits: Limits, prefixes: Prefixes) -> None:
-        if limits.pages < pages_for(limits.context):
-            raise ValueError("the cache must hold one whole context")
-        self.prefixes, self.tree, self.slots = prefixes, prefixes.tree, PagePool(limits.slots)
+        self._use(limits, prefixes)
         self.preemptions = 0
         self.interrupted = False  # set after any exception, so that the accounts are put right before their next use
-        self._limits, self._recurrent = limits, limits.slots > 0
         self._arrivals: deque[Request[Any]] = deque()
         self._requests: list[Request[Any]] = []  # oldest first
+
+    @property
+    def requests(self) -> int:
+        return len(self._requests)
 
     def add(self, request: Request[Any]) -> None:
         self._arrivals.append(request)
 
-    def schedule(self) -> Step:
+    def schedule(self, depth: int = 1, in_flight: int = 0) -> Step:
+        """`depth` is how many steps can run at once, of which `in_flight` are taken."""
         self.retire()
         while self._arrivals:
             request = self._arrivals[0]
@@ -43,13 +47,22 @@ class Scheduler:
                 self._requests.append(request)
             self._arrivals.popleft()
         decoding, prompting = self._runnable()
+        rows, tokens, answering = (
+            min(self._limits.step_outputs, self._limits.step_tokens),
+            self._limits.step_tokens,
+            decoding,
+        )
+        if depth > 1:  # the work is cut evenly, so that every stage has some
+            answering = decoding + [r for r in self._requests if r.awaited and r.cached == len(r.tokens)]
+            rows = min(rows, -(-len(answering) // depth), -(-len(decoding) // (depth - in_flight)))
+            tokens = max(-(-sum(map(_remaining, prompting)) // (depth - in_flight)), -(-tokens // _MOST_CUTS))
         step: Step = [
-            (r, Chunk(r.tokens[-1:], r.cached, r.page_table, len(r.tokens) - r.answered, r.slot or 0))
-            for r in decoding[: min(self._limits.step_outputs, self._limits.step_tokens)]
+            (r, Chunk(r.tokens[-1:], r.cached, r.page_table, int(r.answered < len(r.tokens)), r.slot or 0))
+            for r in decoding[:rows]
         ]
         if prompting:
-            tokens = self._limits.step_tokens - len(step)
-            if any(request.watched for request in decoding):
+            tokens = min(tokens, self._limits.step_tokens - len(step))
+            if any(request.watched for request in answering):
                 tokens = min(tokens, PROMPT_TOKENS_BESIDE_STREAMS)
             step += self._prompt_chunks(prompting, tokens, self._limits.step_outputs - len(step))
         return step
@@ -71,6 +84,24 @@ class Scheduler:
             self._unseat(request)
             self._requests.remove(request)
 
+    def restart(self, limits: Limits, prefixes: Prefixes) -> None:
+        """The cache is lost, and so are the steps in flight. Requests compute what they need again."""
+        prefixes.reused_tokens = self.prefixes.reused_tokens
+        self._use(limits, prefixes)
+        for request in self._requests:
+            request.cached, request.awaited, request.running = 0, 0, False
+            request.pages, request.path, request.slot, request.latest_snapshot = [], [], None, None
+
+    def fail_all(self, error: SkerryError) -> None:
+        """`restart` comes next."""
+        while self._arrivals:
+            self._requests.append(self._arrivals[0])
+            self._arrivals.popleft()
+        for request in self._requests:
+            if not request.finished:
+                request.fail(type(error)(*error.args))
+        self._requests = []
+
     def census(self) -> tuple[int, int, int, int]:
         """Pages held and pages cached, then sequences running and sequences waiting."""
         live = [request for request in {*self._arrivals.copy(), *self._requests} if not request.finished]
@@ -80,6 +111,12 @@ class Scheduler:
         cached = min(max(self.tree.size - len(shared), 0), self._limits.pages - len(held))
         return len(held), cached, running, len(live) - running
 
+    def _use(self, limits: Limits, prefixes: Prefixes) -> None:
+        if limits.pages < pages_for(limits.context):
+            raise ValueError("the cache must hold one whole context")
+        self.prefixes, self.tree, self.slots = prefixes, prefixes.tree, PagePool(limits.slots)
+        self._limits, self._recurrent = limits, limits.slots > 0
+
     def _runnable(self) -> tuple[list[Request[Any]], list[Request[Any]]]:
         """Those with one token to compute and those with more, all with the pages that they need."""
         decoding: list[Request[Any]] = []
@@ -88,6 +125,8 @@ class Scheduler:
         short_of_pages = False  # then younger requests would only take pages to lose them again
         for request in self._requests:
             if _paused(request) or (short_of_pages and not request.running):
+                continue
+            if request.awaited and not (request.running and _remaining(request)):
                 continue
             if self._recurrent and request.slot is None and not self._seat(request):
                 continue

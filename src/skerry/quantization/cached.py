@@ -4,7 +4,7 @@ Each source and plan has a folder with a lock, one GGUF file that is named by al
 records how the file looked when it was finished.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from skerry.checkpoints.atomic import DestinationError
@@ -26,9 +26,16 @@ _SEAL = "seal"
 
 
 def cached_quantization(
-    model: Model, wanted: str | Mapping[Weight, Format], threads: int | None = None, progress: bool = True
+    model: Model,
+    wanted: str | Mapping[Weight, Format],
+    threads: int | None = None,
+    progress: bool = True,
+    only: Collection[Weight] | None = None,
 ) -> Path:
-    """The path to open in place of the model's, for a scheme or a plan. It is the model's own if that will do."""
+    """The path to open in place of the model's, for a scheme or a plan. It is the model's own if that will do.
+
+    With `only`, the file may have holes in place of the other weights.
+    """
     if isinstance(wanted, str):
         name = scheme = scheme_named(wanted)
         plan, own_plan = gguf_formats(plan_formats(model, scheme)), None
@@ -39,9 +46,12 @@ def cached_quantization(
         return model.checkpoint.path
     label = f"{source_name(model.checkpoint)[:48]}-{name}-{digest(source_origin(model.checkpoint))}"
     entry = cache_folder() / "models" / label / f"{source_version(model.checkpoint)}.gguf"
+    holes = frozenset(() if only is None else (weight.gguf_name for weight in plan.keys() - set(only)))
+    if holes and not _is_intact(entry):
+        entry = entry.parent.with_name(f"{label}-part-{digest(sorted(holes))}") / entry.name
     if not _is_intact(entry):
         try:
-            _fill(entry, model, scheme, own_plan, threads, progress)
+            _fill(Request(entry, "gguf", scheme, holes=holes), model, own_plan, threads, progress)
         except (OSError, DestinationError) as error:
             raise SkerryError(
                 f"Cannot cache the quantized model. Set SKERRY_CACHE to a writable folder with room. ({error})"
@@ -67,14 +77,15 @@ def _is_intact(entry: Path) -> bool:
         return False
 
 
-def _fill(entry: Path, model: Model, scheme: str, plan: Plan | None, threads: int | None, progress: bool) -> None:
+def _fill(request: Request, model: Model, plan: Plan | None, threads: int | None, progress: bool) -> None:
+    entry, scheme = request.path, request.scheme
     with locked(entry.parent, progress):
         if _is_intact(entry):
             return
         for path in entry.parent.iterdir():  # superseded, damaged, or left by a run that was killed
             if path.name != LOCK:
                 path.unlink()
-        output = open_output(model, Request(entry, "gguf", scheme))
+        output = open_output(model, request)
         result = uncalibrated(output, plan or output.plan(), Recipe(None if plan else scheme, {"effort": "fast"}))
         write(output, result, threads or default_threads(), progress)
         entry.with_name(_SEAL).write_bytes(_seal(entry))

@@ -3,10 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from skerry.quantization.exports import Output, Plan, Recipe
 from skerry.rules import Rule
 from skerry.weights import Weight
+
+if TYPE_CHECKING:
+    from skerry.quantization.stage_rounding import Rounder
 
 EFFORTS = ("fast", "calibrated", "tuned")
 CALIBRATION_TOKENS = 100_000  # by default, which takes in all of Skerry's own text
@@ -21,6 +25,7 @@ class Method:
     calibration_tokens: int = CALIBRATION_TOKENS
     seed: int = 0
     devices: Sequence[str] = ("cpu",)  # for tuning
+    rounder: "Rounder | None" = None  # in place of this machine's threads
 
 
 @dataclass(frozen=True)

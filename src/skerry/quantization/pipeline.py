@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -22,8 +23,8 @@ from skerry.quantization.matrices import Knowledge
 from skerry.quantization.measuring import measure
 from skerry.quantization.method import Method, Quantized, uncalibrated
 from skerry.quantization.smoothing import Smoothing, smoothed
-from skerry.quantization.stage_rounding import formats_of, round_stage
-from skerry.quantization.stages import stages_of
+from skerry.quantization.stage_rounding import formats_of, round_here
+from skerry.quantization.stages import Stage, stages_of
 from skerry.quantization.work import Work, check_room, work_beside
 from skerry.text import load_text
 from skerry.weights import Weight
@@ -105,18 +106,23 @@ class _Run:
 
     def round(self, plan: Plan, work: Work) -> dict[Weight, Weight]:
         model, known, rounded = self.output.model, self.known, {}
-        with self.stages_bar("Rounding") as advance:
-            for stage in stages_of(model.decoder):
-                with known.of(stage) as matrices:
-                    lossy = [w for w in stage.weights if matrices.moments.site(w) and _loses(known.source(w), plan[w])]
-                    formats = {weight: formats_of(matrices, weight, plan[weight]) for weight in lossy}
-                    wanted = {weight: plan[weight] for weight in lossy if not work.has(weight, formats[weight])}
-                    for weight, pieces in round_stage(matrices, wanted, self.pool):
-                        work.keep(weight, formats[weight], pieces)
-                for weight in lossy:
-                    kept = work.kept(weight, formats[weight])
-                    rounded[weight] = model.from_gguf_columns(weight, kept) if weight in known.columns else kept
+        formats, wanted = dict[Weight, list[Format]](), list[tuple[Stage, Plan]]()
+        for stage in (stages := stages_of(model.decoder)):
+            with known.of(stage) as matrices:
+                lossy = [w for w in stage.weights if matrices.moments.site(w) and _loses(known.source(w), plan[w])]
+                formats |= {weight: formats_of(matrices, weight, plan[weight]) for weight in lossy}
+            if missing := {weight: plan[weight] for weight in lossy if not work.has(weight, formats[weight])}:
+                wanted.append((stage, missing))
+        rounder = self.method.rounder or partial(round_here, self.pool)
+        with self.stages_bar("Rounding") as advance, closing(rounder(known, wanted)) as results:
+            advance(len(stages) - len(wanted))
+            for result in results:
+                for weight, pieces in result:
+                    work.keep(weight, formats[weight], pieces)
                 advance(1)
+        for weight in formats:
+            kept = work.kept(weight, formats[weight])
+            rounded[weight] = model.from_gguf_columns(weight, kept) if weight in known.columns else kept
         return {w: rounded.get(w) or self.output.encoded(known.source(w), format) for w, format in plan.items()}
 
     def tune(self, weights: Mapping[Weight, Weight], work: Work) -> dict[Weight, Weight]:

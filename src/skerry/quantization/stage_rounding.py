@@ -1,6 +1,6 @@
 """Rounding one stage's weights. Stages do not depend on each other, and no byte depends on the number of threads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
 
@@ -8,12 +8,16 @@ import numpy as np
 
 from skerry.formats import Format, GroupedScheme
 from skerry.quantization.exports import Plan
-from skerry.quantization.matrices import Matrices, matrix_count, naming
+from skerry.quantization.matrices import Knowledge, Matrices, matrix_count, naming
 from skerry.quantization.pieces import grouped_format
 from skerry.quantization.rounding import Metric, round_matrix
+from skerry.quantization.stages import Stage
 from skerry.weights import Weight
 
 _SLAB_VALUES = 4 << 20
+
+Rounded = Generator[Iterator[tuple[Weight, list[np.ndarray]]], None, None]  # `round_stage`'s results, in any order
+Rounder = Callable[[Knowledge, Sequence[tuple[Stage, Plan]]], Rounded]
 
 
 def formats_of(matrices: Matrices, weight: Weight, planned: Format | GroupedScheme) -> list[Format]:
@@ -26,6 +30,12 @@ def formats_of(matrices: Matrices, weight: Weight, planned: Format | GroupedSche
     counts = matrices.moments.counts(weight)
     peaks[counts < weight.shape[-1]] = peaks.max()  # a few tokens do not show how far an expert's input can reach
     return [grouped_format(planned, weight.shape[-1], peak / 127) for peak in peaks]
+
+
+def round_here(pool: Executor, known: Knowledge, wanted: Sequence[tuple[Stage, Plan]]) -> Rounded:
+    for stage, plan in wanted:
+        with known.of(stage) as matrices:
+            yield round_stage(matrices, plan, pool)
 
 
 def round_stage(matrices: Matrices, plan: Plan, pool: Executor) -> Iterator[tuple[Weight, list[np.ndarray]]]:

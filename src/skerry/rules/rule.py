@@ -10,7 +10,7 @@ from skerry.formats import Format, GroupedScheme
 from skerry.rules.patterns import regex_finds
 from skerry.weights import Role, Weight
 
-Setting = Literal["format", "generate_device", "prefill_device", "prefill_threshold", "dump"]
+Setting = Literal["format", "generate_device", "prefill_device", "prefill_threshold", "dump", "node"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Rule:
     prefill_device: str | None = None
     prefill_threshold: int | None = None  # only prompts of more tokens than this use `prefill_device`
     dump: Path | None = None  # a folder
+    node: str | None = None  # of a cluster: its name, its host's name or its address
     origin: str = field(default="", compare=False)  # the file and line, for messages
 
 

@@ -15,7 +15,8 @@ from skerry.rules.rule import Match, Rule
 from skerry.weights import Role
 
 _CONDITIONS = ("role", "name", "regex", "gguf_name", "layers")
-_SETTINGS = ("format", "device", "generate_device", "prefill_device", "prefill_threshold", "dump")
+_SETTINGS = ("format", "device", "generate_device", "prefill_device", "prefill_threshold", "dump", "node")
+_LONGEST_NODE_NAME = 255
 MOST_RULES = 10_000  # counting each combination of a match's lists
 
 
@@ -47,6 +48,8 @@ def _rules(node: Node, device_map: Mapping[str, str]) -> Iterator[Rule]:
         settings["prefill_threshold"] = threshold.whole_number("prefill_threshold")
     if dump := given.get("dump"):
         settings["dump"] = read_folder(dump, "dump")
+    if machine := given.get("node"):
+        settings["node"] = _node_name(machine)
     return (Rule(match, **settings, origin=node.origin) for match in _matches(given["match"]))
 
 
@@ -94,6 +97,13 @@ def _role(node: Node, key: str) -> str:
             f"There is no role {role[:80]!r}.{did_you_mean(role, roles)} The roles are {', '.join(roles)}."
         )
     return role
+
+
+def _node_name(node: Node) -> str:
+    name = node.text("node").strip()
+    if len(name) > _LONGEST_NODE_NAME or not name.isprintable():
+        raise node.error(f"node takes the name or the address of one node, not {name[:80]!r}.")
+    return name
 
 
 def _glob(node: Node, key: str) -> str:

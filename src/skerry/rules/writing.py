@@ -96,6 +96,7 @@ def _spelt(rule: Rule) -> str:
         "prefill_device": None if one_device else rule.prefill_device,
         "prefill_threshold": rule.prefill_threshold,
         "dump": rule.dump and os.path.join(rule.dump, ""),  # noqa: PTH118
+        "node": rule.node,
     }
     given = {key: value for key, value in entries.items() if value is not None}
     return yaml.safe_dump([given], default_flow_style=None, sort_keys=False, allow_unicode=True, width=1 << 20)

@@ -7,6 +7,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -59,7 +60,7 @@ class Service:
         app.router.add_route("/v1/messages/count_tokens", self._count_tokens, ["POST"])
         app.router.add_route("/v1/models", self._models)
         app.router.add_route("/v1/models/{name:path}", self._one_model)
-        app.router.add_route("/health", self._health)
+        app.router.add_route("/health", partial(self._health, access.api_key is None))
         app.router.add_route("/metrics", self._metrics)
         app.router.add_route("/experts", self._experts)
         app.router.add_route("/", _page)
@@ -94,7 +95,9 @@ class Service:
             raise Failure(404, f"This server has only the model {self.name}.", "model_not_found")
         return JSONResponse(self._card())
 
-    async def _health(self, request: Request) -> Response:
+    async def _health(self, may_name_nodes: bool, request: Request) -> Response:
+        if self.model.outage and not may_name_nodes:  # it needs no key
+            raise Failure(503, "The cluster has lost a node. The server's log says which.", "cluster_unavailable")
         self.pump.check()
         return JSONResponse({"status": "ok"})
 

@@ -12,6 +12,7 @@ from typing import Any
 from skerry.api.batching import Batch, Batchable
 from skerry.api.model import Model
 from skerry.engine import Generation
+from skerry.engine.pipelining import Unavailable
 from skerry.errors import SkerryError
 from skerry.server.errors import Failure, as_failure, log_fault
 
@@ -67,6 +68,8 @@ class _Member:
             raise
         except Exception as error:
             self.close()
+            if isinstance(error, Unavailable):
+                raise _unavailable(str(error)) from None
             raise Failure(500, str(error)) if isinstance(error, SkerryError) else as_failure(error) from None
 
 
@@ -77,7 +80,7 @@ class Pump:
         self.failure: Failure | None = None  # once set, the engine is dead or stalled for good
         self.step_began: float | None = None  # None between steps
         self.slowest_step = 0.0
-        self._batch = model.batch()
+        self._model, self._batch = model, model.batch()
         self._open: set[Ticket] = set()
         self._inbox: SimpleQueue[Ticket | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="skerry-pump", daemon=True)
@@ -89,6 +92,8 @@ class Pump:
     def check(self) -> None:
         if self.failure:
             raise Failure(self.failure.status, str(self.failure), self.failure.code)
+        if outage := self._model.outage:
+            raise _unavailable(outage)
 
     def submit(self, ticket: Ticket) -> None:
         """It must be released afterwards."""
@@ -145,6 +150,10 @@ class Pump:
             for index, stream in enumerate(ticket.streams):
                 batch.add(_Member(ticket, index, stream))
         return True
+
+
+def _unavailable(cause: str) -> Failure:
+    return Failure(503, cause, "cluster_unavailable")
 
 
 def _wake(tickets: list[Ticket]) -> None:

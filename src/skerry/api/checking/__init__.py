@@ -34,6 +34,8 @@ def checked(
 ) -> Started:
     """`start(decoder)`, unless its results are wrong. Then it is closed, and the error says where, and by how much."""
     trial = Trial.of(placement, decoder.vocabulary)
+    if placement.positions.start:
+        trial = trial.with_states(decoder.state_width)
     mark = cache_folder() / "checked" / _identity(decoder, checkpoint, placement, trial)
     if mark.exists():
         return start(decoder)
@@ -69,6 +71,6 @@ def _identity(decoder: Decoder, checkpoint: Checkpoint, placement: Placement, tr
     splits = sorted({(bool(each.kept), bool(each.prompt_device), each.staged) for each in placement.splits.values()})
     model = str(checkpoint.path.resolve()), matrices, decoder.cache_bytes_per_token
     stages = [stage.device.name for stage in placement.stages]
-    plan = placement.name, stages, splits, placement.pool_bytes is None, trial.lengths
+    plan = placement.name, placement.positions, stages, splits, placement.pool_bytes is None, trial.lengths
     code = torch.__version__, version("triton") if cards else "", source_digest(".")
     return hashlib.sha256(ascii((model, plan, cards, code)).encode()).hexdigest()[:32]

@@ -36,6 +36,8 @@ class BlockCheck:
         self._decoder, self._placement, self._trial = decoder, placement, trial
         self._chosen, seen = [], Counter[Hashable]()
         for index, block in enumerate(decoder.blocks):
+            if index + 1 not in placement.positions:
+                continue
             seen[kind := self._kind(index + 1, block)] += 1
             devices = [*self._devices(index + 1, block), *(() if index else self._devices(0, decoder.embed))]
             if seen[kind] <= _EACH_KIND and not all(device.is_host for device in devices):
@@ -49,6 +51,8 @@ class BlockCheck:
     def compare(self, logits: np.ndarray) -> None:
         decoder, tokens, compared = self._decoder, self._trial.tokens, self._trial.compared
         outputs = {index: torch.from_numpy(np.concatenate(steps)) for index, steps in self._outputs.items() if steps}
+        if self._trial.states is not None:
+            outputs[self._placement.positions.start - 2] = torch.from_numpy(self._trial.states)
         rows = [row for span in compared.values() for row in span]
         for index in self._chosen:
             block, ops = decoder.blocks[index], _Reference(tokens, rows)
@@ -57,7 +61,8 @@ class BlockCheck:
             errors = ((outputs[index] - y).norm(dim=1) / (y - x).norm(dim=1).clamp(min=1e-30)).numpy()
             for step, span in compared.items():
                 self._judge(f"block {index} in {step}", errors[span], index + 1, block)
-        if not self._devices(last := len(decoder.blocks) + 1, decoder.head)[0].is_host:
+        last = len(decoder.blocks) + 1
+        if last in self._placement.positions and not self._devices(last, decoder.head)[0].is_host:
             x = outputs[len(decoder.blocks) - 1][[end - 1 for end in self._trial.ends]]
             expected = decoder.head.forward(_Reference(tokens[: len(x)], []), x).numpy()
             self._judge("the head", logit_errors(logits, expected).max(keepdims=True), last, decoder.head)

@@ -1,7 +1,7 @@
 """One short sequence whose steps take every path of a plan."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _COMPARED = 3  # of a prompt's last tokens: the fewest whose median passes over 
 class Trial:
     tokens: list[int]
     lengths: tuple[int, ...]  # of the steps: a long prompt, a short one, and single tokens
+    states: np.ndarray | None = None  # that the tokens bring, where the plan does not start the model
 
     @classmethod
     def of(cls, placement: Placement, vocabulary: int) -> "Trial":
@@ -45,11 +46,17 @@ class Trial:
         return prompts | {"decoding": decoded} if decoded else prompts
 
     def run(self, executor: Executor) -> np.ndarray:
-        """The logits of each step's last token."""
-        steps = zip(self.lengths, self.ends, strict=True)
-        chunks = (Chunk(self.tokens[end - n : end], end - n, range(pages_for(end)), 1) for n, end in steps)
-        return np.concatenate([executor.run([chunk]).copy() for chunk in chunks])
+        """The logits of each step's last token, or its state where the plan does not end the model."""
+        results = []
+        for length, end in zip(self.lengths, self.ends, strict=True):
+            chunks = [Chunk(self.tokens[end - length : end], end - length, range(pages_for(end)), 1)]
+            given = () if self.states is None else (self.states[end - length : end],)
+            results.append(executor.run(chunks, *given)[-1:].copy())
+        return np.concatenate(results)
 
     def rehearse(self, executor: Executor) -> None:
         """With other tokens, so that `run` finds its steps recorded, and whatever it fails to overwrite is wrong."""
-        Trial(self.tokens[::-1], self.lengths).run(executor)
+        Trial(self.tokens[::-1], self.lengths, None if self.states is None else -self.states).run(executor)
+
+    def with_states(self, width: int) -> "Trial":
+        return replace(self, states=np.random.default_rng(0).standard_normal((len(self.tokens), width), np.float32))

@@ -27,7 +27,7 @@ class Drafter:
     """
 
     def __init__(self, executor: TakesDrafts, limits: Limits, cost: StepCost) -> None:
-        self._executor, self._limits, self._cost = executor, limits, cost
+        self._executor, self.limits, self._cost = executor, limits, cost
         self.drafted = self.accepted = 0
 
     def extend(self, step: Step) -> Step:
@@ -65,7 +65,7 @@ class Drafter:
 
     def _worthwhile(self, step: Step, offers: list[_Offer]) -> list[_Offer]:
         """The likeliest first, which keeps each draft's own order. Later rows cost less, so none is given up early."""
-        cost, limits, chunks = self._cost, self._limits, [chunk for _, chunk in step]
+        cost, limits, chunks = self._cost, self.limits, [chunk for _, chunk in step]
         rows, outputs = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.outputs for chunk in chunks)
         room = min(limits.step_tokens - rows, limits.step_outputs - outputs, STEP_DRAFTS)
         offers = sorted(offers, key=lambda offer: -offer.chance)[: max(room, 0)]

@@ -103,6 +103,10 @@ class Placement:
     step_outputs: int = STEP_OUTPUTS
 
     @property
+    def positions(self) -> range:
+        return range(self.stages[0].positions.start, self.stages[-1].positions.stop)
+
+    @property
     def devices(self) -> list[Device]:
         """Those that compute anything. The one that holds most of the model's blocks comes first."""
         held = [stage.device for stage in self.stages for _ in stage.positions]

@@ -72,7 +72,8 @@ class GgufOutput(Output):
         request, rounded = self.request, {weight: weights.get(weight, weight) for weight in self.model.decoder.weights}
         formats = {weight: _held(weight, _rounded_format(copy)) for weight, copy in rounded.items()}
         placed = {weight: self.model.gguf_weight(weight, copy) for weight, copy in rounded.items()}
-        pieces = (piece for weight in placed for piece in cut(placed[weight], formats[weight], threads))
+        written = [weight for weight in placed if weight.gguf_name not in request.holes]
+        pieces = (piece for weight in written for piece in cut(placed[weight], formats[weight], threads))
         self.check_destination()
         earlier = self._earlier_shards()
         with ThreadPoolExecutor(threads, "skerry-quantize") as pool:
@@ -111,10 +112,10 @@ class GgufOutput(Output):
         self, formats: Mapping[Weight, Format], produce: Callable[[Weight], Iterator[np.ndarray]]
     ) -> list[PlannedTensor]:
         tensors = [_as_it_is(name, values) for name, values in self.model.gguf_extra_tensors().items()]
-        return tensors + [
-            PlannedTensor(weight.gguf_name, formats[weight], weight.shape, functools.partial(produce, weight))
-            for weight in self.model.decoder.weights
-        ]
+        for weight in self.model.decoder.weights:
+            rows = None if weight.gguf_name in self.request.holes else functools.partial(produce, weight)
+            tensors.append(PlannedTensor(weight.gguf_name, formats[weight], weight.shape, rows))
+        return tensors
 
 
 def _rounded_format(weight: Weight) -> Format:

@@ -32,6 +32,7 @@ class Request:
     card: bool = False
     force: bool = False
     for_user: bool = False  # and not for the cache, which needs no licence or card from the hub
+    holes: frozenset[str] = frozenset()  # GGUF tensors that will never be read, and so are not written
 
 
 def checked_request(
