@@ -24,6 +24,19 @@ def quantize(source, out, **options):
     return skerry.quantize(source, out, **{"calibration_tokens": 2048, "progress": False, "threads": 1} | options)
 
 
+def spy(monkeypatch, owner, name, fail_at=None, error=KeyboardInterrupt):
+    calls, original = [], getattr(owner, name)
+
+    def watched(*arguments):
+        calls.append(arguments)
+        if len(calls) == fail_at:
+            raise error
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, watched)
+    return calls
+
+
 def divergence(reference, path):
     """From transformers' own predictions, on tokens that calibration never saw."""
     with torch.no_grad(), skerry.load(path, threads=1) as model:

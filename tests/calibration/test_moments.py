@@ -3,10 +3,12 @@ import pytest
 import torch
 
 from skerry.backends.cpu.recording.watching import ProductInput
+from skerry.engine.predictions import Prediction, log_softmax
 from skerry.formats import FORMATS, dequantize
+from skerry.quantization import stages
 from skerry.quantization.calibration.moments import Moments, MomentSums
 from skerry.quantization.rounding import Metric, round_matrix
-from skerry.quantization.stages import Predictions, stages_of, steps_of
+from skerry.quantization.stages import predictions, stages_of, steps_of
 from skerry.weights import Weight
 from tests.calibration.support import TOKENS
 from tests.models import running
@@ -83,4 +85,25 @@ def test_divergence_is_torchs():
     theirs, ours = np.random.default_rng(0).normal(0, 3, (2, 9, 500)).astype("f4")
     logarithms = [torch.tensor(logits).double().log_softmax(-1) for logits in (ours, theirs)]
     expected = torch.nn.functional.kl_div(*logarithms, reduction="none", log_target=True).sum(-1)
-    np.testing.assert_allclose(Predictions(theirs.copy()).divergences(ours), expected, rtol=1e-5)
+    found = [Prediction(log_softmax(a)).divergence(log_softmax(b)) for a, b in zip(theirs, ours, strict=True)]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_the_head_takes_few_tokens_at_a_time_and_predicts_the_same(tiny, monkeypatch):
+    decoder, sizes = load(tiny("granite").folder).decoder, []
+    state = np.random.default_rng(0).normal(size=(50, decoder.state_width)).astype("f4")
+    monkeypatch.setattr(stages, "_LOGITS_BYTES", 4 * decoder.vocabulary * 16)
+    with stages_of(decoder)[-1].running({}, 1) as head:
+        whole = list(map(log_softmax, head(steps_of([TOKENS[0][:50]])[0], state)))
+        rows = list(predictions(lambda step, x: sizes.append(len(x)) or head(step, x), state, decoder.vocabulary))
+    assert sizes == [16, 16, 16, 2]
+    np.testing.assert_array_equal(rows, whole)
+
+
+def test_a_correlation_that_rounding_errors_take_past_one_keeps_its_sign(pool):
+    weight, rows = Weight("w", "w", "mlp", 0, (4, 32), ()), np.arange(8)
+    sums = MomentSums(pool)
+    sums.watch(ProductInput((weight,), np.ones((8, 32), "f4"), True, rows, rows * 0, rows, np.ones(8, "f4")))
+    sums.end_step(np.ones(8, "f4"))
+    sums._sites[weight,].strips[0][0, 0, 1] = 8e-4  # as a long sum in float32 may be off
+    np.testing.assert_allclose(Moments(dict(sums.stored())).summed(weight, 0), 8, rtol=1e-3)

@@ -6,21 +6,45 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.quantization import pipeline, work
+from skerry.quantization import pipeline, stage_rounding, tuning, work
 from skerry.quantization.calibration import gathering
 from skerry.quantization.method import EFFORTS
-from tests.calibration.support import divergence, quantize
+from tests.calibration.support import divergence, quantize, spy
 from tests.quantization.models import copy_with_value
 from tests.quantization.test_importance import write_gguf
 
 
-def test_each_effort_diverges_less_than_the_last_and_says_how_much(structured, tmp_path):
+def test_each_effort_diverges_less_than_the_last_and_says_how_much(structured, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "STEPS", 4)
     folder, reference = structured
     made = [quantize(folder, tmp_path / each, scheme="W2A16_G32", effort=each) for each in EFFORTS]
     fast, calibrated, tuned = (divergence(reference, each.path) for each in made)
     assert tuned <= calibrated < 0.6 * fast
     assert made[1].divergence.kl_divergence == pytest.approx(calibrated, rel=0.3)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["calibrated", "fast", "tuned"]
+
+
+def test_tuning_mends_scales_that_are_too_small(structured, tmp_path, monkeypatch):
+    (folder, reference), round_matrix = structured, stage_rounding.round_matrix
+    monkeypatch.setattr(stage_rounding, "round_matrix", lambda values, *rest: round_matrix(values * 0.8, *rest))
+    monkeypatch.setattr(tuning, "STEPS", 4)
+    made = [quantize(folder, tmp_path / each, scheme="W4A16_G32", effort=each) for each in EFFORTS[1:]]
+    calibrated, tuned = (divergence(reference, each.path) for each in made)
+    assert tuned < 0.3 * calibrated
+    assert made[1].divergence.kl_divergence < 0.3 * made[0].divergence.kl_divergence
+
+
+def test_tuning_that_raises_the_whole_models_divergence_is_dropped(structured, tmp_path, monkeypatch, caplog):
+    def spoil(decoder, start, learnt, judged, keep, *rest):
+        weight = next(weight for weight in start if weight.gguf_name == "blk.0.attn_v.weight")
+        return start | {weight: keep(weight, start[weight].parts[0].rows(0, weight.shape[0])[::-1])}
+
+    monkeypatch.setattr(tuning, "tune", spoil)
+    made = [quantize(structured[0], tmp_path / each, scheme="Q4_0", effort=each) for each in EFFORTS[1:]]
+    for ours, theirs in zip(*(gguf.GGUFReader(each.path).tensors for each in made), strict=True):
+        assert ours.data.tobytes() == theirs.data.tobytes()
+    assert made[0].divergence == made[1].divergence
+    assert "Tuning did not lower" in caplog.text
 
 
 def test_a_gguf_file_records_how_much_each_expert_was_used(structured, tmp_path):
@@ -61,19 +85,6 @@ def test_an_importance_matrix_decides_which_columns_are_kept_best(structured, tm
         errors.append(np.square(values.reshape(192, 192) - original).reshape(-1, 16).mean(0))
     assert errors[0][0] < 0.5 * errors[1][0]
     assert errors[1][1] < 0.5 * errors[0][1]
-
-
-def spy(monkeypatch, owner, name, fail_at=None, error=KeyboardInterrupt):
-    calls, original = [], getattr(owner, name)
-
-    def watched(*arguments):
-        calls.append(arguments)
-        if len(calls) == fail_at:
-            raise error
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, watched)
-    return calls
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from skerry.api.likelihood import log_softmax
 from skerry.api.loading import Prepared
 from skerry.api.model import Model
 from skerry.api.sources import Source
 from skerry.engine.arguments import whole_number
+from skerry.engine.predictions import Prediction, log_softmax
 from skerry.errors import SkerryError
 from skerry.progress import counted, progress_bar
 from skerry.text import Tokenizer
@@ -87,15 +87,16 @@ class Tally:
             if reference is not None:
                 theirs, self._has_reference = next(reference), True
                 self._reference_loss -= float(theirs[target])
-                self._divergence += float((np.exp(theirs) * (theirs - ours)).sum())
-                self._agreements += int(ours.argmax() == theirs.argmax())
+                prediction = Prediction(theirs.astype(np.float64))  # for divergences as small as F16's
+                self._divergence += prediction.divergence(ours)
+                self._agreements += prediction.agrees(ours)
 
     def result(self, window: int) -> Evaluation:
         count = self._count
         ours, theirs = (math.exp(min(loss / count, _LARGEST_LOSS)) for loss in (self._loss, self._reference_loss))
         if not self._has_reference:
             return Evaluation(count, window, ours)
-        return Evaluation(count, window, ours, theirs, max(self._divergence / count, 0), self._agreements / count)
+        return Evaluation(count, window, ours, theirs, self._divergence / count, self._agreements / count)
 
 
 def log_probabilities(model: Model, ids: Sequence[int]) -> Iterator[np.ndarray]:

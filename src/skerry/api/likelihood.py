@@ -4,9 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from skerry.engine import Engine, Scoring
+from skerry.engine.predictions import log_softmax
 from skerry.planning.placement.capacity import BATCH_SEQUENCES
 
 
@@ -20,12 +19,6 @@ class Question(NamedTuple):
 
     ids: list[int]
     scored: int
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted: np.ndarray = logits - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
 
 
 def likelihoods(engine: Engine, questions: Sequence[Question]) -> list[Likelihood]:

@@ -73,6 +73,10 @@ def quantize(
     if saved:
         check_destination(saved, force)
     rule_file = open_rules(rules)
+    inputs = [path for path in (text, _path("rules", rules)) if path]
+    for path in inputs:
+        if _real(path).is_relative_to(_real(request.path)):
+            raise SkerryError(f"The output would replace {path}, which this run reads. Choose another name.")
     tokens, seed = (
         whole_number("calibration_tokens", calibration_tokens, 1, _MOST_TOKENS),
         whole_number("seed", seed, 0),
@@ -81,8 +85,7 @@ def quantize(
     address = None if cluster is None else checked_address(cluster)
 
     source = open_model(model)
-    kept = [request.path, *([text] if text else []), *source_files(source.checkpoint)]
-    if saved and os.path.realpath(saved) in map(os.path.realpath, kept):
+    if saved and _real(saved) in map(_real, (request.path, *inputs, *source_files(source.checkpoint))):
         raise SkerryError(f"{saved} is a file that this run reads or writes. Save the rules under another name.")
     if bits is not None:
         size = int(bits * sum(weight.size for weight in source.decoder.weights) / 8)
@@ -98,6 +101,10 @@ def quantize(
     if progress and not all(isinstance(weight.format, FloatFormat) for weight in source.decoder.weights):
         print("The source was already quantized. Its original weights would give a better result.", file=sys.stderr)
     return summary
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
 def _path(name: str, given: Source | None) -> Path | None:

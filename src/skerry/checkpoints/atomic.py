@@ -18,10 +18,16 @@ class DestinationError(SkerryError):
     """The fault lies with where a file was to go, not with what was to go in it."""
 
 
-def check_destination(path: Path, force: bool) -> None:
-    """Refuse a path that cannot or must not be written."""
+def check_parent(path: Path) -> None:
     if not path.parent.is_dir():
         raise DestinationError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    if not os.access(path.parent, os.W_OK):
+        raise DestinationError(f"Cannot write {path}: its folder is read-only. Choose a writable folder.")
+
+
+def check_destination(path: Path, force: bool) -> None:
+    """Refuse a path that cannot or must not be written."""
+    check_parent(path)
     if path.exists() and not path.is_file():
         raise DestinationError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
     if not force and os.path.lexists(path):

@@ -23,7 +23,7 @@ class Knowledge:
     """All that is known about a model's matrices."""
 
     statistics: Statistics
-    importance: Mapping[Weight, np.ndarray]  # the user's importance matrix, which stands in for the moments
+    importance: Mapping[Weight, np.ndarray]  # the user's importance matrix, in the model's order of columns
     columns: Mapping[Weight, np.ndarray]  # for the weights whose columns the output reorders
     smoothing: Smoothing
 
@@ -68,8 +68,8 @@ class Matrices:
             moment = known.importance[weight].reshape(-1, weight.shape[-1])[matrix].copy()
         else:
             moment = self.moments.moment(weight, matrix)
-            if (order := known.columns.get(weight)) is not None:
-                moment = moment[np.ix_(order, order)]
+        if (order := known.columns.get(weight)) is not None:
+            moment = moment[np.ix_(*[order] * moment.ndim)]
         if (factors := known.smoothing.factors.get(weight)) is not None:
             moment /= factors if moment.ndim == 1 else np.outer(factors, factors)
         *embedding, own = known.statistics.effects(weight) or [0]

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from skerry.engine.predictions import Prediction
 from skerry.layers.decoder import Decoder
 from skerry.quantization.method import Divergence
-from skerry.quantization.stages import Predictions, stages_of, steps_of
+from skerry.quantization.stages import predictions, stages_of, steps_of
 from skerry.weights import Weight
 
 
@@ -27,11 +28,11 @@ def measure(
         advance(1)
     divergence = agreements = 0.0
     with head.running({}, threads) as theirs, head.running(rounded, threads) as ours:
-        for step, their_state, our_state in zip(steps, source, quantized, strict=True):
-            reference, logits = Predictions(theirs(step, their_state)), ours(step, our_state)
-            divergence += reference.divergences(logits).sum()
-            agreements += reference.agreements(logits).sum()
-            del reference, logits
+        for their_state, our_state in zip(source, quantized, strict=True):
+            references = map(Prediction, predictions(theirs, their_state, decoder.vocabulary))
+            for reference, row in zip(references, predictions(ours, our_state, decoder.vocabulary), strict=True):
+                divergence += reference.divergence(row)
+                agreements += reference.agrees(row)
     advance(1)
     tokens = sum(map(len, sequences))
-    return Divergence(tokens, float(divergence) / tokens, float(agreements) / tokens)
+    return Divergence(tokens, divergence / tokens, agreements / tokens)

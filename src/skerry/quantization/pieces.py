@@ -32,6 +32,13 @@ def grouped_format(scheme: GroupedScheme, columns: int, input_scale: float | Non
     return GroupedFormat(scheme.element, columns, group, scale, scheme.zero_points, input_rounding=rounding)
 
 
+def is_stored_as(weight: Weight, planned: Format | GroupedScheme) -> bool:
+    """It is then copied. Static input scales are calibration's, so they are never those that are stored."""
+    if isinstance(planned, GroupedScheme):
+        return planned.activations != "static" and is_stored_as(weight, grouped_format(planned, weight.shape[-1]))
+    return all(part.format == planned for part in weight.parts)
+
+
 @dataclass(frozen=True, eq=False)
 class _Encoded:
     source: Part

@@ -1,6 +1,7 @@
 """The work that needs calibration: calibrate, choose the formats, round, tune and measure."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -10,10 +11,11 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from skerry.formats import FloatFormat, Format, GroupedScheme
+from skerry.formats import FloatFormat, Format, GroupedScheme, format_name
 from skerry.layers.rebuilding import with_weights
+from skerry.models import Model
 from skerry.planning.placement.usage import experts_by_block
-from skerry.progress import progress_bar
+from skerry.progress import counted, progress_bar
 from skerry.quantization.allocation import Budget, estimate_losses
 from skerry.quantization.calibration import Samples, calibrated, draw_samples
 from skerry.quantization.exports import Output, Plan, Recipe
@@ -21,7 +23,8 @@ from skerry.quantization.importance import read_importance
 from skerry.quantization.keeping import digest
 from skerry.quantization.matrices import Knowledge
 from skerry.quantization.measuring import measure
-from skerry.quantization.method import Method, Quantized, uncalibrated
+from skerry.quantization.method import Divergence, Method, Quantized, uncalibrated
+from skerry.quantization.pieces import is_stored_as
 from skerry.quantization.smoothing import Smoothing, smoothed
 from skerry.quantization.stage_rounding import formats_of, round_here
 from skerry.quantization.stages import Stage, stages_of
@@ -30,13 +33,14 @@ from skerry.text import load_text
 from skerry.weights import Weight
 
 _PROBING_TOKENS = 8192  # where the moments are not for rounding
+_FEW_TOKENS = 1024
 
 
 @contextmanager
 def quantized(output: Output, method: Method, threads: int, progress: bool) -> Iterator[Quantized]:
     """The weights can be read until the context ends. If it ends in an error, they are kept for the next run."""
     model, is_fast = output.model, method.effort == "fast"
-    importance = (method.calibration and read_importance(method.calibration, model.decoder.weights)) or {}
+    importance = _importance(model, method)
     text = None if importance else method.calibration
     tokens = min(method.calibration_tokens, _PROBING_TOKENS) if importance or is_fast else method.calibration_tokens
     samples = draw_samples(model.decoder, load_text(model.checkpoint), text, tokens, method.seed)
@@ -49,12 +53,24 @@ def quantized(output: Output, method: Method, threads: int, progress: bool) -> I
     plan = output.plan(method.rules)
     budget = None if method.size is None else Budget(output, method.rules, recipe, method.size)
     size = budget.most if budget else output.size(plan, recipe)
+    budget = budget if budget and budget.candidates else None
+    if not budget and (is_fast or not any(map(_loses, plan, plan.values()))):  # calibration would change nothing
+        check_room(output.request.path, size)
+        result = uncalibrated(output, plan, Recipe(recipe.scheme, {"effort": method.effort}))
+        divergence = None if is_fast else _measured(model, result.weights, samples, threads, progress)
+        yield replace(result, divergence=divergence)
+        return
     check_room(output.request.path, size * (1 if is_fast else 2 if method.effort == "calibrated" else 4))
+    if text and samples.tokens < min(tokens, _FEW_TOKENS):
+        logging.getLogger("skerry").warning(
+            f"{text} has only {counted(samples.tokens, 'token')}. A longer text, or Skerry's own, calibrates better."
+        )
     with ExitStack() as held:
         held.enter_context(threadpool_limits(1, "blas"))  # sums then have one order, and the pool has the cores
         pool = ThreadPoolExecutor(threads, "skerry-quantize")
         held.callback(pool.shutdown, cancel_futures=True)
         statistics = held.enter_context(calibrated(model, samples, pool, threads, progress))
+        output.check_destination()  # a run that this one waited for may have written it
         recipe = replace(recipe, expert_counts=statistics.expert_counts())
         known = Knowledge(statistics, importance, _moved_columns(output), Smoothing({}, {}))
         run = _Run(output, method, samples, known, pool, threads, progress)
@@ -66,11 +82,31 @@ def quantized(output: Output, method: Method, threads: int, progress: bool) -> I
             run = replace(run, known=replace(known, smoothing=smoothed(model, narrow, statistics.peaks)))
         work = held.enter_context(work_beside(output.request.path, run.identity(), progress))
         weights = run.round(plan, work)
+        divergence = _measured(model, weights, samples, threads, progress)
         if method.effort == "tuned":
-            weights = run.tune(weights, work)
-        with run.stages_bar("Measuring the divergence") as advance:
-            divergence = measure(model.decoder, weights, samples.held_out, threads, advance)
+            tuned = run.tune(plan, weights, work)
+            # Every block's own error can fall while the predictions get worse.
+            if (after := _measured(model, tuned, samples, threads, progress)).kl_divergence < divergence.kl_divergence:
+                weights, divergence = tuned, after
+            else:
+                logging.getLogger("skerry").warning("Tuning did not lower the divergence, so its changes are dropped.")
         yield Quantized(plan, weights, recipe, divergence, chosen)
+
+
+def _importance(model: Model, method: Method) -> dict[Weight, np.ndarray]:
+    """The file has GGUF's order of columns, whatever the output's format is."""
+    found = dict((method.calibration and read_importance(method.calibration, model.decoder.weights)) or {})
+    orders = {weight: model.gguf_columns(weight) for weight in found}
+    return found | {
+        weight: found[weight][..., order.argsort()] for weight, order in orders.items() if order is not None
+    }
+
+
+def _measured(
+    model: Model, weights: Mapping[Weight, Weight], samples: Samples, threads: int, progress: bool
+) -> Divergence:
+    with progress_bar("Measuring the divergence", len(stages_of(model.decoder)), progress) as advance:
+        return measure(model.decoder, weights, samples.held_out, threads, advance)
 
 
 def _moved_columns(output: Output) -> dict[Weight, np.ndarray]:
@@ -125,20 +161,17 @@ class _Run:
             rounded[weight] = model.from_gguf_columns(weight, kept) if weight in known.columns else kept
         return {w: rounded.get(w) or self.output.encoded(known.source(w), format) for w, format in plan.items()}
 
-    def tune(self, weights: Mapping[Weight, Weight], work: Work) -> dict[Weight, Weight]:
+    def tune(self, plan: Plan, weights: Mapping[Weight, Weight], work: Work) -> dict[Weight, Weight]:
         from skerry.quantization.tuning import STEPS, tune
 
-        method, samples = self.method, self.samples
+        method, texts = self.method, self.samples.for_tuning()
         decoder = with_weights(self.output.model.decoder, self.known.smoothing.weights)
         start = {self.known.source(weight): rounded for weight, rounded in weights.items()}
-        work = work.subfolder(f"tuned-{digest([(weight.name, weight.format.name) for weight in weights.values()])}")
+        work = work.subfolder(f"tuned-{digest(list(map(format_name, plan.values())))}")
 
         def keep(weight: Weight, rows: np.ndarray) -> Weight:
             return work.keep(weight, [part.format for part in start[weight].parts], [rows])
 
-        # The held-out text is for the final figure alone, so tuning judges itself on some of the rest.
-        judged = max(min(len(samples.held_out), len(samples.training) // 4), 1)
-        texts = samples.training[:-judged] or samples.training, samples.training[-judged:]
         with progress_bar("Tuning", STEPS * len(decoder.blocks), self.progress) as advance:
             tuned = tune(
                 decoder, start, *texts, keep, work.folder, method.devices, self.threads, STEPS, method.seed, advance
@@ -148,4 +181,4 @@ class _Run:
 
 def _loses(weight: Weight, planned: Format | GroupedScheme) -> bool:
     """Floats are as near as they can be, and a weight that is stored as planned is copied."""
-    return not isinstance(planned, FloatFormat) and any(part.format != planned for part in weight.parts)
+    return not isinstance(planned, FloatFormat) and not is_stored_as(weight, planned)

@@ -11,6 +11,7 @@ from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.cpu.recording import Recorder
 from skerry.backends.cpu.recording.watching import ProductInput, WatchingRecorder
 from skerry.cache.layout import pages_for
+from skerry.engine.predictions import log_softmax
 from skerry.executor import Chunk, Limits
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.rebuilding import with_weights
@@ -18,6 +19,7 @@ from skerry.weights import Weight
 
 STEP_TOKENS = 512
 _STEP_SEQUENCES = 32  # each needs a page and a slot of its own
+_LOGITS_BYTES = 24 << 20  # the probes hold 14 such side by side
 
 Step = Sequence[Chunk]
 Run = Callable[[Step, np.ndarray | None], np.ndarray]
@@ -76,28 +78,9 @@ def stages_of(decoder: Decoder) -> list[Stage]:
     return [Stage(decoder, index) for index in range(len(decoder.blocks) + 2)]
 
 
-class Predictions:
-    """A reference model's logits, to compare others with. A row at a time, which stays in the processor's cache."""
-
-    def __init__(self, logits: np.ndarray) -> None:
-        """Takes over the array."""
-        self._probabilities, self._entropies = logits, np.empty(len(logits))
-        for index, row in enumerate(logits):
-            logarithms = log_probabilities(row)
-            self._entropies[index] = -np.exp(logarithms, out=row) @ logarithms
-
-    def divergences(self, logits: np.ndarray) -> np.ndarray:
-        """KL(reference ‖ logits) for each row, in nats."""
-        crossed = [-theirs @ log_probabilities(row) for theirs, row in zip(self._probabilities, logits, strict=True)]
-        divergences: np.ndarray = np.maximum(crossed - self._entropies, 0)
-        return divergences
-
-    def agreements(self, logits: np.ndarray) -> np.ndarray:
-        agreements: np.ndarray = self._probabilities.argmax(1) == logits.argmax(1)
-        return agreements
-
-
-def log_probabilities(logits: np.ndarray) -> np.ndarray:
-    shifted: np.ndarray = logits - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
+def predictions(head: Run, state: np.ndarray, vocabulary: int) -> Iterator[np.ndarray]:
+    """Each token's log probabilities. The head takes a few tokens at a time, since logits take much memory."""
+    tokens = max(_LOGITS_BYTES // (4 * vocabulary), 1)
+    for first in range(0, len(state), tokens):
+        some = state[first : first + tokens]
+        yield from map(log_softmax, head(steps_of([[0] * len(some)])[0], some))

@@ -21,10 +21,12 @@ class Budget:
         self._output, self._recipe, self._size, self._given = output, recipe, size, output.plan(rules)
         ruled = {weight for weight, rule in format_rules(output.model, None, rules).items() if rule}
         self.candidates: dict[Weight, Sequence[Format | GroupedScheme]] = {}
-        for weight in self._given:
-            fused = output.together(weight)
-            if ruled.isdisjoint(fused) and (own := output.candidates(weight)):
-                self.candidates[weight] = [f for f in own if all(f in output.candidates(other) for other in fused)]
+        self._groups: list[Sequence[Weight]] = []
+        for fused in dict.fromkeys(tuple(output.together(weight)) for weight in self._given):
+            first, *others = map(output.candidates, fused)
+            if ruled.isdisjoint(fused) and (common := [f for f in first if all(f in other for other in others)]):
+                self.candidates |= dict.fromkeys(fused, common)
+                self._groups.append(fused)
         self._smallest = {**self._given, **{weight: formats[0] for weight, formats in self.candidates.items()}}
         self._least = output.size(self._smallest, recipe)
         largest = {weight: formats[-1] for weight, formats in self.candidates.items()}
@@ -38,7 +40,7 @@ class Budget:
             )
 
     def solve(self, losses: Mapping[Weight, np.ndarray]) -> Plan:
-        groups = list(dict.fromkeys(tuple(self._output.together(weight)) for weight in self.candidates))
+        groups = self._groups
         costs = [sum(losses[weight] for weight in group) + np.zeros(1) for group in groups]
         sizes = [
             np.array([sum(self._output.weight_size(w, format) for w in group) for format in self.candidates[group[0]]])

@@ -4,15 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
-from skerry.formats import Format, GroupedScheme, dequantize
+from skerry.formats import F32, Format, GroupedScheme, dequantize
 from skerry.layers.decoder import Decoder
-from skerry.quantization.calibration import PROBE_FORMAT
+from skerry.quantization.calibration import probe_format
+from skerry.quantization.encoder.encoder import largest_value
 from skerry.quantization.matrices import Knowledge, Matrices, matrix_count, naming
-from skerry.quantization.pieces import grouped_format
+from skerry.quantization.pieces import cut, grouped_format, is_stored_as
 from skerry.quantization.rounding import Metric, expected_errors, round_matrix
+from skerry.quantization.rounding.matrix import peak_of
 from skerry.quantization.stages import stages_of
 from skerry.weights import Weight
 
@@ -21,6 +24,7 @@ Candidates = Mapping[Weight, Sequence[Format | GroupedScheme]]
 _EXPERTS = 3  # of a layer, that stand for all
 _ROWS = 96  # of each
 _PRIOR = 0.1  # of the mean effect for each value, for a weight that was not probed
+_UNSTORABLE = 1e9  # nats, for a format whose range a weight passes
 
 
 def estimate_losses(
@@ -32,25 +36,45 @@ def estimate_losses(
     advance: Callable[[int], None],
 ) -> dict[Weight, np.ndarray]:
     """The probes' divergence, times how a candidate's output error compares with theirs. `advance` counts stages."""
-    errors: dict[Weight, np.ndarray] = {}  # the probe's, and then each candidate's
+    errors: dict[Weight, np.ndarray] = {}  # the probe's, and then each storable candidate's
+    holds: dict[Weight, list[bool]] = {}
+    storable: dict[Weight, Sequence[Format | GroupedScheme]] = {}
     for stage in stages_of(decoder):
+        weights = [weight for weight in stage.weights if weight in candidates]
+        holds |= {weight: _in_range(weight, candidates[weight], pool) for weight in weights if weight not in holds}
+        storable |= {weight: list(compress(candidates[weight], holds[weight])) for weight in weights}
         with known.of(stage) as matrices:
-            sites = matrices.sites(weight for weight in stage.weights if weight in candidates)
+            sites = matrices.sites(weights)
             samples = [(site, matrix) for site in sites for matrix in _typical(matrices, site[0])]
-            for found in pool.map(partial(_site_errors, matrices, candidates, calibrated), samples):
+            for found in pool.map(partial(_site_errors, matrices, storable, calibrated), samples):
                 errors |= {weight: errors.get(weight, 0) + error for weight, error in found.items()}
         advance(1)
     for weight in candidates.keys() - errors.keys():  # tables, whose rows are looked up and not multiplied
         part = weight.parts[0]
         rows = [part.rows(row, row + 1) for row in range(part.shape[0])[:: -(-part.shape[0] // _ROWS)]]
         values, even = dequantize(part.format, np.concatenate(rows)), Metric(np.ones(weight.shape[-1], np.float32))
-        errors[weight] = _errors(weight, values, candidates[weight], even, calibrated=False)
+        errors[weight] = _errors(weight, values, storable[weight], even, calibrated=False)
     effects = {weight: sum(known.statistics.effects(weight)) for weight in candidates}
     usual = sum(effects.values()) / sum(weight.size for weight in candidates)
-    return {
-        weight: (effects[weight] or _PRIOR * usual * weight.size) * errors[weight][1:] / (errors[weight][0] or 1)
-        for weight in candidates
-    }
+    losses = {}
+    for weight, formats in candidates.items():
+        effect, losses[weight] = effects[weight] or _PRIOR * usual * weight.size, np.full(len(formats), _UNSTORABLE)
+        losses[weight][holds[weight]] = effect * errors[weight][1:] / (errors[weight][0] or 1)
+        losses[weight][[is_stored_as(weight, format) for format in formats]] = 0  # it is copied
+    return losses
+
+
+def _in_range(weight: Weight, formats: Sequence[Format | GroupedScheme], pool: Executor) -> list[bool]:
+    """Whether each can hold the weight's largest value. If none can all are tried, and the first refuses by name."""
+    peak = max(pool.map(lambda piece: peak_of(piece.encode().view(np.float32)), cut(weight, F32, 1)))
+    holds = [peak <= largest_value(_for_weights(format, weight)) for format in formats]
+    return holds if any(holds) else [True] * len(formats)
+
+
+def _for_weights(format: Format | GroupedScheme, weight: Weight) -> Format:
+    if isinstance(format, GroupedScheme):
+        return grouped_format(replace(format, activations=None), weight.shape[-1])
+    return format
 
 
 def _typical(matrices: Matrices, weight: Weight) -> list[int]:
@@ -89,12 +113,7 @@ def _errors(
         errors = dequantize(format, round_matrix(values, format, None)) - values
         return metric.unit * float(np.square(errors, dtype=np.float64).sum(0) @ metric.importance)
 
-    formats = [
-        grouped_format(replace(format, activations=None), weight.shape[-1])
-        if isinstance(format, GroupedScheme)
-        else format
-        for format in wanted
-    ]
+    formats, probe = [_for_weights(format, weight) for format in wanted], probe_format(weight)
     with naming(weight):
         own = expected_errors(values, formats, metric) if calibrated else map(plain, formats)
-        return np.array([plain(PROBE_FORMAT if weight.shape[-1] % PROBE_FORMAT.block == 0 else formats[0]), *own])
+        return np.array([plain(probe if weight.shape[-1] % probe.block == 0 else formats[0]), *own])

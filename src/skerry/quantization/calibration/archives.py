@@ -12,11 +12,14 @@ import numpy as np
 def write_archive(path: Path, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
     """It replaces `path` only once it is whole. The caller holds the folder's lock."""
     partial = path.with_suffix(".partial")
-    with zipfile.ZipFile(partial, "w") as archive:
-        for name, array in arrays:
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
-    partial.replace(path)
+    try:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in arrays:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)  # or a disk that it filled would stay full
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from skerry.ops import Linear
 from skerry.planning.suitability import Suitability
 from skerry.quantization.calibration.archives import read_archive, write_archive
 from skerry.quantization.calibration.moments import MomentSums
-from skerry.quantization.calibration.probes import PROBE_FORMAT, Probes
+from skerry.quantization.calibration.probes import Probes, probe_format
 from skerry.quantization.calibration.samples import Samples
 from skerry.quantization.pieces import Piece, cut
 from skerry.quantization.stages import Run, Stage, stages_of, steps_of
@@ -24,7 +24,7 @@ from skerry.weights import Weight, picked_rows
 from skerry.weights.parts import Derived
 
 EFFECTS = "effects.npz"  # written last
-_CARRIED = "carried.npz"
+CARRIED = "carried.npz"  # what the next stage starts from
 _QUICK_FORMAT = FORMATS["Q8_0"]  # three times as fast as floats, and near enough for statistics
 
 
@@ -37,13 +37,13 @@ def gather(
 ) -> None:
     """Carries on from whatever stage `folder` has reached. `advance` counts stages."""
     steps, probes = steps_of([*samples.training, *samples.openings]), Probes(samples.probes)
-    carried, done = folder / _CARRIED, 0
+    carried, done = folder / CARRIED, 0
     if carried.exists():
         with read_archive(carried) as arrays:
             done = int(arrays["done"])
             probes.restore(arrays)
     advance(done)
-    matrices = set(Suitability(decoder).suited(Rule(Match(), PROBE_FORMAT)))
+    matrices = set(Suitability(decoder).suited(Rule(Match(), _QUICK_FORMAT)))
 
     def learn(stage: Stage) -> Generator[tuple[str, np.ndarray], None, None]:
         """Yields what the next stage starts from. The states of all the tokens are never in memory together."""
@@ -62,11 +62,11 @@ def gather(
         del sums
 
         def coarsened(weight: Weight) -> AbstractContextManager[Run]:
-            return stage.running(quick | {weight: _in_memory(weight, PROBE_FORMAT, pool, threads)}, threads)
+            return stage.running(quick | {weight: _in_memory(weight, probe_format(weight), pool, threads)}, threads)
 
         with stage.running(quick, threads) as run:
             if stage.is_head:
-                effects = [(name, effect.hex()) for name, effect in probes.effects(run, probed, coarsened)]
+                effects = [(name, effect.hex()) for name, effect in probes.effects(stage, run, probed, coarsened)]
                 write_archive(folder / EFFECTS, [("effects", np.array(effects, str))])
             else:
                 probes.advance(stage, run, probed, coarsened)
@@ -77,7 +77,6 @@ def gather(
         with closing(learn(stage)) as arrays_after:
             write_archive(carried, arrays_after)
         advance(1)
-    carried.unlink()
 
 
 def _importance(state: np.ndarray) -> np.ndarray:

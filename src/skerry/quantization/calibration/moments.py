@@ -116,11 +116,17 @@ def _stored(name: str, strips: list[np.ndarray]) -> Iterator[tuple[str, np.ndarr
     roots = np.sqrt(np.concatenate([strip.diagonal() for strip in strips]))
     inverse = 1 / np.maximum(roots, 1e-15)
     correlations = [
-        np.rint(strip * inverse[first:] * (_UNIT * inverse[first : first + _STRIP, None])).astype(np.int16).ravel()
+        _whole(strip * inverse[first:] * (_UNIT * inverse[first : first + _STRIP, None]))
         for first, strip in zip(range(0, len(roots), _STRIP), strips, strict=True)
     ]
     yield f"{name}/roots", roots
     yield f"{name}/correlations", np.concatenate(correlations)
+
+
+def _whole(correlations: np.ndarray) -> np.ndarray:
+    """The errors of a long sum can take one a little past 1, where it would wrap round to -1."""
+    whole: np.ndarray = np.rint(correlations).clip(-_UNIT, _UNIT).astype(np.int16).ravel()
+    return whole
 
 
 class Moments:

@@ -10,20 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from skerry.formats import FORMATS
-from skerry.quantization.stages import Predictions, Run, Stage, steps_of
+from skerry.engine.predictions import Prediction
+from skerry.formats import FORMATS, FloatFormat, Format
+from skerry.quantization.stages import Run, Stage, predictions, steps_of
 from skerry.weights import Weight
 
-PROBE_FORMAT = FORMATS["Q4_0"]
 _RUNS = 6  # of layers
 _GAIN = 1.5  # lifts the changes clear of the noise that rounding activations adds
 
-Coarsened = Callable[[Weight], Any]  # gives a context in which the stage runs with that weight in `PROBE_FORMAT`
+Coarsened = Callable[[Weight], Any]  # gives a context in which the stage runs with that weight in its `probe_format`
+
+
+def probe_format(weight: Weight) -> Format:
+    """Q4_0 can hold a quantized weight's evenly spaced levels almost exactly, and would then show nothing."""
+    is_on_levels = not isinstance(weight.format, FloatFormat) and not weight.format.name.startswith("IQ4")
+    return FORMATS["IQ4_NL" if is_on_levels else "Q4_0"]
 
 
 class Probes:
     def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
-        self._steps = [step for sequence in sequences for step in steps_of([sequence])]  # logits take much memory
+        self._steps = [step for sequence in sequences for step in steps_of([sequence])]
         self._states: dict[str, list[Any]] = {"clean": [None] * len(self._steps)}
         self._changes: list[tuple[str, str, float]] = []  # a probe, a weight, and the relative energy of its change
 
@@ -40,18 +46,22 @@ class Probes:
             noisy = self._states.get(probe, clean)
             self._states[probe] = [x + change * _GAIN for x, change in zip(noisy, changes, strict=True)]
 
-    def effects(self, run: Run, probed: Sequence[Weight], coarsened: Coarsened) -> list[tuple[str, float]]:
-        """Given the head: the KL divergence that `PROBE_FORMAT` costs in each weight. A tied one is listed twice."""
+    def effects(self, head: Stage, run: Run, probed: Sequence[Weight], coarsened: Coarsened) -> list[tuple[str, float]]:
+        """The KL divergence that its `probe_format` costs in each weight. A tied one is listed twice."""
+
+        def summed(state: np.ndarray, others: Sequence[tuple[Run, np.ndarray]]) -> list[float]:
+            rows = zip(*(predictions(*x, head.decoder.vocabulary) for x in ((run, state), *others)), strict=True)
+            by_token = [list(map(Prediction(theirs).divergence, ours)) for theirs, *ours in rows]
+            return [float(np.sum(column)) for column in zip(*by_token, strict=True)]
+
         (_, clean), *noisy = self._states.items()
         divergences, own = {probe: 0.0 for probe, _ in noisy}, []
-        for index, step in enumerate(self._steps):
-            reference = Predictions(run(step, clean[index]))
-            for probe, states in noisy:
-                divergences[probe] += reference.divergences(run(step, states[index])).sum() / _GAIN**2
+        for index, state in enumerate(clean):
+            for probe, total in zip(divergences, summed(state, [(run, x[index]) for _, x in noisy]), strict=True):
+                divergences[probe] += total / _GAIN**2
         for weight in probed:
             with coarsened(weight) as coarse:
-                pairs = zip(self._steps, clean, strict=True)
-                own.append((weight.gguf_name, sum(Predictions(run(*x)).divergences(coarse(*x)).sum() for x in pairs)))
+                own.append((weight.gguf_name, sum(summed(state, [(coarse, state)])[0] for state in clean)))
         totals = {probe: sum(energy for name, _, energy in self._changes if name == probe) for probe in divergences}
         shared = [(name, divergences[probe] * energy / (totals[probe] or 1)) for probe, name, energy in self._changes]
         tokens = sum(map(len, clean))

@@ -19,7 +19,7 @@ from skerry.models import Model
 from skerry.ops import Feedforward
 from skerry.progress import progress_bar
 from skerry.quantization.calibration.archives import read_archive
-from skerry.quantization.calibration.gathering import EFFECTS, gather, moments_path
+from skerry.quantization.calibration.gathering import CARRIED, EFFECTS, gather, moments_path
 from skerry.quantization.calibration.moments import Moments, stored_bytes
 from skerry.quantization.calibration.samples import Samples
 from skerry.quantization.keeping import digest, locked, only_subfolder, source_version
@@ -38,7 +38,7 @@ class Statistics:
                 self._effects[name].append(float.fromhex(effect))
 
     def effects(self, weight: Weight) -> list[float]:
-        """The KL divergence that `PROBE_FORMAT` costs in each use of the weight, the embedding's first."""
+        """The KL divergence that its `probe_format` costs in each use of the weight, the embedding's first."""
         return self._effects[weight.gguf_name]
 
     def peaks(self, weight: Weight) -> np.ndarray:
@@ -74,6 +74,8 @@ def calibrated(model: Model, samples: Samples, pool: Executor, threads: int, pro
                 title = f"Calibrating {name} on {samples.tokens:,} tokens"
                 with progress_bar(title, len(stages_of(model.decoder)), progress) as advance:
                     gather(model.decoder, samples, folder, pool, threads, advance)
+            for path in (folder / CARRIED, *folder.glob("*.partial")):  # also after a kill at the very end
+                path.unlink(missing_ok=True)
         except OSError as error:
             raise SkerryError(
                 f"Cannot keep the calibration's statistics. Set SKERRY_CACHE to a writable folder with room. ({error})"

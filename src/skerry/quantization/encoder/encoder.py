@@ -77,10 +77,10 @@ def check_peak(peak: float, format: Format) -> None:
     """Refuse values whose largest magnitude is NaN, or more than the format can hold."""
     if not np.isfinite(peak):
         raise UnstorableError(_NOT_FINITE)
-    if peak > _largest(format):
+    if peak > largest_value(format):
         raise UnstorableError(
             f"holds a value of magnitude {peak:.3g}, and {format.name} stores none above "
-            f"{_largest(format):.3g}. Use the scheme BF16 or F32."
+            f"{largest_value(format):.3g}. Use the scheme BF16 or F32."
         )
 
 
@@ -97,7 +97,7 @@ def _is_finite(format: Format, rows: np.ndarray) -> bool:
     return all(np.isfinite(blocks[:, offset : offset + 2].view(np.float16)).all() for offset in offsets)
 
 
-def _largest(format: Format) -> float:
+def largest_value(format: Format) -> float:
     """The magnitude up to which a format can hold any block."""
     if isinstance(format, FloatFormat):
         return format.largest

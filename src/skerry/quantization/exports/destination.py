@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from skerry.checkpoints.atomic import DestinationError
+from skerry.checkpoints.atomic import DestinationError, check_parent
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.checkpoints.folder import CONFIG, INDEX, QUANTIZATION_FILES
 from skerry.checkpoints.hub import CARD, is_companion
@@ -18,8 +18,7 @@ _OWN_FILES = (CONFIG, INDEX, CARD, *(name for name, _ in QUANTIZATION_FILES))
 
 def check_folder(path: Path, source: Checkpoint, force: bool) -> None:
     """`path` is resolved. An empty folder may always be replaced, an earlier output with `force`, and nothing else."""
-    if not path.parent.is_dir():
-        raise DestinationError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    check_parent(path)
     if not path.exists():
         return
     if not path.is_dir():
