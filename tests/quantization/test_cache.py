@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from skerry.errors import SkerryError
-from skerry.quantization import cached, cached_quantization
+from skerry.quantization import cached_quantization, keeping
 from tests.quantization.models import copy_with_value, open_model
 
 SCRIPT = """
@@ -65,7 +65,7 @@ def test_a_change_to_any_input_supersedes_the_entry(dense, tmp_path, cache, monk
         file.write(bytes(2))
     os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     seen.append(entry(folder))
-    monkeypatch.setattr(cached, "_CODE", ("quantization",))
+    monkeypatch.setattr(keeping, "_CODE", ("quantization",))
     seen.append(entry(folder))
     assert len(set(seen)) == 5
     assert list(cache.rglob("*.gguf")) == seen[-1:]
