@@ -22,7 +22,7 @@ def check_parent(path: Path) -> None:
     if not path.parent.is_dir():
         raise DestinationError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
     if not os.access(path.parent, os.W_OK):
-        raise DestinationError(f"Cannot write {path}: its folder is read-only. Choose a writable folder.")
+        raise DestinationError(f"Cannot write {path}: Permission denied by a read-only folder. Choose a writable one.")
 
 
 def check_destination(path: Path, force: bool) -> None:
