@@ -86,9 +86,8 @@ def test_extreme_codes_do_not_saturate(isa, format, store):
         np.testing.assert_allclose(run(x[:count]), x[:count] @ decoded(format, stored).T, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
-def test_sums_on_either_side_of_16_bits_are_exact(isa, name, store, rng):
-    format = FORMATS[name]
+def test_sums_on_either_side_of_16_bits_are_exact(isa, store, rng):
+    format = FORMATS["Q6_K"]
     stored, most = extreme_rows(format), 32767 // max(map(abs, format.levels))
     x = np.zeros((60, columns_for(format) // format.sub_block, format.sub_block))
     for token, row in enumerate(x):  # every sub-block's codes add up to the most that fits, or a few tokens' to more

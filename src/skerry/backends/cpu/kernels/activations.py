@@ -105,12 +105,10 @@ class Bytes:
             self._write_pairing(k, registers, target)
 
     def _write_pairing(self, k: Kernel, registers: list[Value], target: Pointer) -> None:
-        sums, reaches = self._sums(k, registers), self._sums(k, [abs(register) for register in registers])
         if self.zero:
-            terms = sums * -self.zero
+            terms = self._sums(k, registers) * -self.zero
             (target + self.pairs_offset).cast(i32).store((terms[0::2] << 16) + terms[1::2] + PAIR_BIAS)
-        else:  # no level is negative, so only the codes of one sign add up
-            reaches = (reaches + abs(sums)) >> 1
+        reaches = self._sums(k, [abs(register) for register in registers])
         (target + self.reach_offset).cast(i32).store(reaches.max())
 
     def _sums(self, k: Kernel, registers: list[Value]) -> Value:
@@ -194,7 +192,9 @@ def encoding_for(layout: Layout, isa: InstructionSet) -> Encoding | TokenBytes:
         return Bytes(layout.block, run, -min(levels), False, layout.entry_columns)
     levels = layout.levels
     zero = 0 if multiplies_signed(levels, isa) else 128 if _fills_a_byte(levels) else -min(levels)
-    paired = bool(layout.scales) and isa.byte_products == "unsigned" and max(map(abs, levels)) <= _LARGEST_PAIRED_LEVEL
+    # Sub-blocks of a whole group have half as many scales to save, and measured slower in pairs.
+    narrow = 2 * layout.sub_block == GROUP and max(map(abs, levels)) <= _LARGEST_PAIRED_LEVEL
+    paired = narrow and isa.byte_products == "unsigned"
     return Bytes(layout.block, layout.sub_block, zero, sums=layout.dmin_offset is not None, paired=paired)
 
 

@@ -121,9 +121,8 @@ class IntegerMultiplier(Multiplier):
         """
         k, isa, quads = self._k, self._k.isa, self._format.sub_block // 4
         partial = dict.fromkeys(sums, k.constant(self._lane, 0))
+        work.prefetch(pair)
         for quad in range(2 * quads):
-            if quad % (GROUP // 4) == 0:
-                work.prefetch(pair * (2 * quads // (GROUP // 4)) + quad // (GROUP // 4))
             index = pair * (2 * quads) + quad
             weights = [self._register(work.slot, index, r).load() for r in range(ROW_VECTORS)]
             for t, block in enumerate(work.inputs):
