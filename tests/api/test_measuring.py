@@ -85,7 +85,8 @@ def test_a_profile_counts_the_work_that_the_configuration_implies(model, tiny):
     assert operations["experts"].limit_seconds == pytest.approx(operations["experts"].bytes / 1e9)
     assert operations["attention"].multiply_adds == 3 * 2 * 192 * (71 + 72 + 73 + 74) / 4
     experts = next(operation for operation in prompt.operations if operation.name == "experts")
-    assert experts.limit_seconds == pytest.approx(100 * 3 * 3 * expert / 1e9)
+    rows = 100 + 100 + 1  # the last layer's experts run only for the token that gets logits
+    assert experts.limit_seconds == pytest.approx(rows * 3 * expert / 1e9)
     assert all(operation.seconds > 0 for operation in decoding.operations)
     assert 0 < decoding.serial_share < 1
 

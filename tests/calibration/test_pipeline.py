@@ -131,6 +131,15 @@ def test_statistics_serve_a_second_size_but_never_once_stale_or_damaged(own_copy
     assert len([each for each in path.parents[1].iterdir() if each.is_dir()]) == 1
 
 
+def test_statistics_that_are_deleted_during_a_run_are_named_and_made_again(own_copy, tmp_path, monkeypatch):
+    begin = pipeline.work_beside
+    found = spy(monkeypatch, pipeline, "Knowledge")
+    with monkeypatch.context() as patch, pytest.raises(SkerryError, match=r"moments-\d\.npz was deleted"):
+        patch.setattr(pipeline, "work_beside", lambda *given: shutil.rmtree(found[0][0].folder) or begin(*given))
+        quantize(own_copy, tmp_path / "out.gguf", scheme="Q4_0", calibration_tokens=512)
+    assert quantize(own_copy, tmp_path / "out.gguf", scheme="Q4_0", calibration_tokens=512).path.exists()
+
+
 @pytest.mark.parametrize("name", ["self_attn.o_proj", "post_attention_layernorm"])
 def test_nan_is_refused_by_the_tensors_name(structured, tmp_path, name):
     tensor = f"model.layers.1.{name}.weight"

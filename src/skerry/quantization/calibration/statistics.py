@@ -54,7 +54,10 @@ class Statistics:
 
     @contextmanager
     def moments(self, stage: Stage) -> Iterator[Moments]:
-        with read_archive(moments_path(self.folder, stage)) as arrays:
+        path = moments_path(self.folder, stage)
+        if not path.exists():
+            raise SkerryError(f"{path} was deleted while it was in use. Run the same command again to carry on.")
+        with read_archive(path) as arrays:
             yield Moments(arrays)
 
 
