@@ -14,11 +14,14 @@ import torch
 import transformers
 
 import skerry
+from skerry.api import footprint
 from skerry.api.inspection import inspect
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.ngram_lookup import NgramLookup
 from skerry.executor import Chunk
+from skerry.layers.decoder import find
 from skerry.models import check_config
+from skerry.ops import NgramTable
 from skerry.planning import plan_formats
 from skerry.planning.placement import Device, Hardware, plan_limits, plan_placement
 from skerry.rules import SCHEMES
@@ -203,7 +206,8 @@ def test_a_table_of_20_gib_stays_in_its_file(tiny, tmp_path):
     assert peak_kib < 500 << 10
     assert limits.context == shown.context == 512
     assert shown.weight_bytes > shown.unloaded_bytes == 20 << 30
-    assert shown.memory_bytes == small.memory_bytes
+    shards = len(find(load(tiny("qwen4-exp").folder).decoder, NgramTable)[0].weight.parts)
+    assert shown.memory_bytes == small.memory_bytes - (shards - 1) * footprint._PART_BYTES  # its table is in one piece
     assert shown.bytes_read_per_token == small.bytes_read_per_token - 6 * 32 * 2  # six rows, in BF16 and not F32
 
 

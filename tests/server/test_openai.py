@@ -112,7 +112,8 @@ def test_parts_template_variables_and_harmless_fields(served, seen):
     harmless = {"user": "u", "store": False, "metadata": {"a": "b"}, "modalities": ["text"], "stop": None}
     extra = {"chat_template_kwargs": {"enable_thinking": False}, "not_invented_yet": 1, "best_of": 1}
     done = chat(served, messages=messages, max_tokens=0, seed=-1, **harmless, extra_body=extra)
-    assert seen == ["(quick)<|turn|>user: a<|end|><|end|><|turn|>assistant: "]
+    chat(served, messages=messages, max_tokens=1, extra_body=extra)  # an empty answer does not wait for the engine
+    assert set(seen) == {"(quick)<|turn|>user: a<|end|><|end|><|turn|>assistant: "}
     assert done.usage.prompt_tokens == len("(quick)user: a<|end|>assistant: ") + 3  # the user's <|end|> is text
     assert (done.choices[0].message.content, done.choices[0].finish_reason) == ("", "length")
 
