@@ -9,7 +9,7 @@ import torch
 
 import skerry
 from benchmarks.speed_peers import Peer, PeerError
-from skerry.api.benchmarking import Workload, benchmark
+from skerry.api.measuring.benchmarking import Workload, benchmark
 from skerry.api.sources import open_model
 from skerry.layers.decoder import find
 from skerry.layers.feedforward import RoutedExperts

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import skerry
-from skerry.api.plotting import Point, plot_divergence
+from skerry.api.measuring.plotting import Point, plot_divergence
 from skerry.machine import default_threads
 
 PEER, PLAIN, HAND = "llama.cpp with an importance matrix", "llama.cpp", "the same, with a hand-picked mix"

@@ -18,8 +18,8 @@ from speed_peers import Peer
 from speed_race import Race, Row, log, median_rate
 
 import skerry
-from skerry.api.benchmarking import Workload, check_length
 from skerry.api.inspection import Inspection, inspect
+from skerry.api.measuring.benchmarking import Workload, check_length
 from skerry.backends.cpu.ceilings import Ceilings, MemoryProbe, measure_ceilings
 from skerry.backends.cpu.vector import best_instruction_set
 from skerry.checkpoints import open_checkpoint

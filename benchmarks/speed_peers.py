@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from skerry.api.benchmarking import Workload
+from skerry.api.measuring.benchmarking import Workload
 
 Flags = tuple[str, ...]
 Setting = tuple[Flags, ...]  # a choice for each axis

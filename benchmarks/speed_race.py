@@ -9,7 +9,7 @@ from typing import NamedTuple
 from speed_peers import Flags, Peer, PeerError, is_long
 
 import skerry
-from skerry.api.benchmarking import Workload, tokens_per_second, warm_up
+from skerry.api.measuring.benchmarking import Workload, tokens_per_second, warm_up
 from skerry.backends.cpu.ceilings import MemoryProbe
 
 SETTLING_SECONDS = 0.05  # for Skerry's threads to stop spinning and sleep

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.speed_peers import Peer, PeerError
-from skerry.api.benchmarking import Workload
+from skerry.api.measuring.benchmarking import Workload
 
 DEEP = Workload("generate", 64, depth=4096)
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from skerry.errors import SkerryError
 
 if TYPE_CHECKING:
-    from skerry.api.chat import ChatCompletion, ChatPiece
-    from skerry.api.completion import Completion, Piece
+    from skerry.api.answering.chat import ChatCompletion, ChatPiece
+    from skerry.api.answering.completion import Completion, Piece
     from skerry.api.loading import load
     from skerry.api.model import Model
     from skerry.api.quantizing import quantize
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 __all__ = ["ChatCompletion", "ChatPiece", "Completion", "Model", "Piece", "SkerryError", "load", "quantize"]
 
 _HOMES = (
-    ("ChatCompletion", "chat"),
-    ("ChatPiece", "chat"),
-    ("Completion", "completion"),
-    ("Piece", "completion"),
+    ("ChatCompletion", "answering.chat"),
+    ("ChatPiece", "answering.chat"),
+    ("Completion", "answering.completion"),
+    ("Piece", "answering.completion"),
     ("Model", "model"),
     ("load", "loading"),
     ("quantize", "quantizing"),

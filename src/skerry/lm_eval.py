@@ -9,9 +9,9 @@ from hashlib import sha256
 from typing import Any, Self, TypeVar
 
 import skerry
+from skerry.api.answering.options import GenerationOptions
 from skerry.api.load_options import Source
 from skerry.api.model import Model
-from skerry.api.options import GenerationOptions
 from skerry.errors import SkerryError
 from skerry.progress import counted, progress_bar
 from skerry.text.chat.history import render_history

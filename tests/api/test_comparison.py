@@ -9,12 +9,12 @@ from matplotlib.image import imread
 
 import skerry
 from skerry import SkerryError
-from skerry.api import comparison
-from skerry.api.evaluation import evaluate
 from skerry.api.load_options import LoadOptions
 from skerry.api.loading import prepare
+from skerry.api.measuring import comparison
+from skerry.api.measuring.evaluation import evaluate
+from skerry.api.measuring.plotting import Point, draw_divergence
 from skerry.api.model import Model
-from skerry.api.plotting import Point, draw_divergence
 from tests.api.test_measuring import TEXT
 from tests.api.tiny_chat import save_chat_model
 from tests.cli.test_commands import invoke

@@ -5,9 +5,9 @@ import torch
 
 import skerry
 from skerry import SkerryError
-from skerry.api.benchmarking import Workload, benchmark, tokens_per_second
-from skerry.api.evaluation import evaluate
 from skerry.api.inspection import inspect
+from skerry.api.measuring.benchmarking import Workload, benchmark, tokens_per_second
+from skerry.api.measuring.evaluation import evaluate
 from skerry.backends.cpu.ceilings import Ceilings
 from skerry.backends.cpu.executor import CpuExecutor
 from tests.api.tiny_chat import save_chat_model
@@ -72,7 +72,7 @@ def test_a_timing_covers_exactly_its_workload_every_time(model, workload, steps)
 
 def test_a_profile_counts_the_work_that_the_configuration_implies(model, tiny):
     workloads = [Workload("generate", 4, depth=70), Workload("prompt", 100)]
-    with mock.patch("skerry.api.benchmarking.measure_ceilings", return_value=Ceilings(1e9, 1e12, 1e9)):
+    with mock.patch("skerry.api.measuring.benchmarking.measure_ceilings", return_value=Ceilings(1e9, 1e12, 1e9)):
         decoding, prompt = (each.profile for each in benchmark(model, workloads, 1, False, profile=True).timings)
     assert (decoding.steps, prompt.steps) == (4, 1)
     assert prompt.barriers_per_token == prompt.barriers_per_step / 100 > decoding.barriers_per_step / 100 > 0

@@ -7,7 +7,7 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.api.benchmarking import Workload, tokens_per_second
+from skerry.api.measuring.benchmarking import Workload, tokens_per_second
 from skerry.text import Tokenizer
 from tests.api.tiny_chat import END
 

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from skerry.api.chat import ChatPiece
+from skerry.api.answering.chat import ChatPiece
 from skerry.cli.chat import Conversation
 
 

@@ -7,15 +7,15 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from skerry.api.batching import Batch
+from skerry.api.answering.batching import Batch
+from skerry.api.answering.chat import ChatCompletion, ChatStream
+from skerry.api.answering.chat_requests import Chats
+from skerry.api.answering.completion import Completion, Piece, Stream
+from skerry.api.answering.likelihood import Likelihood, Question, likelihoods
+from skerry.api.answering.options import GenerationOptions, Settings, check_options
+from skerry.api.answering.prompts import Ids, Messages, Prompts
 from skerry.api.capacity import BATCH_SEQUENCES
-from skerry.api.chat import ChatCompletion, ChatStream
-from skerry.api.chat_requests import Chats
-from skerry.api.completion import Completion, Piece, Stream
-from skerry.api.likelihood import Likelihood, Question, likelihoods
-from skerry.api.options import GenerationOptions, Settings, check_options
-from skerry.api.profiling import Profiler
-from skerry.api.prompts import Ids, Messages, Prompts
+from skerry.api.measuring.profiling import Profiler
 from skerry.cache.layout import PAGE_TOKENS
 from skerry.engine import Constraint, Engine, Generation, Sampler, Scoring, Statistics
 from skerry.errors import SkerryError

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from skerry.api.chat import ChatPiece
+from skerry.api.answering.chat import ChatPiece
+from skerry.api.answering.options import GenerationOptions
+from skerry.api.answering.prompts import Prompts, TooLong
 from skerry.api.loading import Prepared
 from skerry.api.model import Model
-from skerry.api.options import GenerationOptions
-from skerry.api.prompts import Prompts, TooLong
 from skerry.cli.terminal import note, write_answer, write_reasoning
 from skerry.errors import SkerryError
 from skerry.progress import counted

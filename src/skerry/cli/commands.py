@@ -82,8 +82,8 @@ def run(
     loading: LoadOptions,
 ) -> None:
     """Answer a prompt, or chat. Sampling options default to the model's own."""
+    from skerry.api.answering.options import GenerationOptions, check_options
     from skerry.api.loading import prepare
-    from skerry.api.options import GenerationOptions, check_options
     from skerry.cli.chat import Conversation, check_first_turn, note_unread_stdin, read_prompt
 
     if invocation.args:
@@ -163,8 +163,8 @@ def evaluate(
     """Measure perplexity, and divergence from a reference model."""
     from contextlib import nullcontext
 
-    from skerry.api import comparison, evaluation, plotting
     from skerry.api.loading import prepare
+    from skerry.api.measuring import comparison, evaluation, plotting
     from skerry.cli import reports
 
     evaluation.check_request(text, window, max_tokens)
@@ -207,8 +207,8 @@ def bench(
     json: Json = False,
 ) -> None:
     """Time prompts and generation, in tokens a second."""
-    from skerry.api import benchmarking
     from skerry.api.loading import prepare
+    from skerry.api.measuring import benchmarking
     from skerry.cli import reports
 
     workloads = benchmarking.plan_workloads(

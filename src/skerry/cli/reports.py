@@ -12,11 +12,11 @@ from skerry.cli.terminal import note, visible
 from skerry.progress import counted
 
 if TYPE_CHECKING:
-    from skerry.api.benchmarking import Benchmark
-    from skerry.api.comparison import Compared
-    from skerry.api.evaluation import Evaluation
     from skerry.api.inspection import Inspection
-    from skerry.api.profiling import Operation, Profile
+    from skerry.api.measuring.benchmarking import Benchmark
+    from skerry.api.measuring.comparison import Compared
+    from skerry.api.measuring.evaluation import Evaluation
+    from skerry.api.measuring.profiling import Operation, Profile
     from skerry.quantization import Summary
 
 

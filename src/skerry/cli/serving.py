@@ -34,8 +34,8 @@ def serve(
     loading: LoadOptions,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page. Sampling options are the defaults for requests."""
+    from skerry.api.answering.options import GenerationOptions, check_options
     from skerry.api.loading import prepare
-    from skerry.api.options import GenerationOptions, check_options
     from skerry.server.address import listen, url_of
 
     defaults = GenerationOptions(

@@ -18,8 +18,8 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from skerry.api.answering.options import GenerationOptions
 from skerry.api.model import Model
-from skerry.api.options import GenerationOptions
 from skerry.server.anthropic.requests import MessageBody
 from skerry.server.bodies import Body
 from skerry.server.errors import Failure

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
-from skerry.api.options import GenerationOptions
+from skerry.api.answering.options import GenerationOptions
 from skerry.server.errors import Failure, unsupported
 from skerry.server.jobs import Job, Json
 from skerry.server.limits import LONGEST_STOP, MOST_STOPS

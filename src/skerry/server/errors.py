@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
-from skerry.api.prompts import TooLong
+from skerry.api.answering.prompts import TooLong
 from skerry.errors import SkerryError
 
 _LONGEST_MESSAGE = 1000  # some quote a bad value

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from skerry.api.chat import ChatStream
-from skerry.api.completion import Stream
+from skerry.api.answering.chat import ChatStream
+from skerry.api.answering.completion import Stream
+from skerry.api.answering.options import GenerationOptions
 from skerry.api.model import Model
-from skerry.api.options import GenerationOptions
 
 Json = dict[str, Any]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from skerry.api.batching import Batch, Batchable
+from skerry.api.answering.batching import Batch, Batchable
 from skerry.api.model import Model
 from skerry.engine import Generation
 from skerry.engine.pipelining import Unavailable

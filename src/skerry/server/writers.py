@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from skerry.api.chat import ChatPiece, ChatStream
-from skerry.api.completion import Piece, Stream
+from skerry.api.answering.chat import ChatPiece, ChatStream
+from skerry.api.answering.completion import Piece, Stream
 from skerry.api.model import Model
 from skerry.server.errors import Failure
 from skerry.server.jobs import Job, Json

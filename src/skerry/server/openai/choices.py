@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from skerry.api.chat import ChatPiece
-from skerry.api.completion import Piece
+from skerry.api.answering.chat import ChatPiece
+from skerry.api.answering.completion import Piece
 from skerry.server.errors import Failure
 from skerry.server.jobs import Json
 from skerry.server.writers import Answer, Event, Writer, new_id

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from skerry.api.options import GenerationOptions
+from skerry.api.answering.options import GenerationOptions
 from skerry.server.bodies import Body, Shape, Stop, Stops
 from skerry.server.errors import Failure, unsupported
 from skerry.server.jobs import Chat, Job, Json

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from skerry.api.chat import ChatPiece
+from skerry.api.answering.chat import ChatPiece
 from skerry.server.errors import Failure
 from skerry.server.jobs import Json
 from skerry.server.writers import Answer, Block, BlockWriter, Event, new_id

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from skerry.api.completion import Stream
+from skerry.api.answering.completion import Stream
 from skerry.engine import Generation, Logprobs
 from skerry.text.chat.deltas import ToolCall, ToolCallDelta, join_calls
 from skerry.text.chat.parser import TurnParser

@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
+from skerry.api.measuring.profiling import Profile, Profiler
 from skerry.api.model import Model
-from skerry.api.profiling import Profile, Profiler
 from skerry.backends.cpu.ceilings import Ceilings, measure_ceilings
 from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.engine import Generation

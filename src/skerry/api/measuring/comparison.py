@@ -10,10 +10,10 @@ from typing import IO
 
 import numpy as np
 
-from skerry.api.evaluation import Evaluation, Tally, choose_window, log_probabilities, read_windows
 from skerry.api.inspection import inspect_opened
 from skerry.api.loading import Prepared
-from skerry.api.plotting import Point, plot_divergence
+from skerry.api.measuring.evaluation import Evaluation, Tally, choose_window, log_probabilities, read_windows
+from skerry.api.measuring.plotting import Point, plot_divergence
 from skerry.api.sources import Source
 from skerry.checkpoints.atomic import writing_to
 from skerry.disk_cache import cache_folder

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from skerry.api.prompts import Messages, Prompts
+from skerry.api.answering.prompts import Messages, Prompts
 from skerry.engine import Constraint
 from skerry.errors import SkerryError
 from skerry.text import Text

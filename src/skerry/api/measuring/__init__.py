@@ -1,0 +1,1 @@
+"""Speed and quality, measured through the calls that users make."""
