@@ -146,7 +146,7 @@ def test_a_card_that_another_program_fills_is_passed_over(monkeypatch, capsys):
 
 def test_a_torch_that_cannot_start_leaves_the_cpu(tiny, monkeypatch, capsys):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(devices, "_DRIVER_FILES", [__file__])
+    monkeypatch.setattr(devices, "has_nvidia_driver", lambda: True)
     monkeypatch.setattr(devices, "find_spec", lambda name: True)
     monkeypatch.setattr(torch_devices, "usable_cards", broken)
     assert inspect(tiny("granite").folder).device == "cpu"

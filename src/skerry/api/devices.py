@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from pathlib import Path
 
 from skerry.cache.layout import KeysAndValues
 from skerry.engine.arguments import check_choice, whole_number
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
-from skerry.machine import default_threads, free_memory, memory_limit
+from skerry.machine import default_threads, free_memory, has_nvidia_driver, memory_limit
 from skerry.ops import Linear
 from skerry.planning.placement import Device, Hardware
 from skerry.progress import note
@@ -20,7 +19,6 @@ from skerry.rules.devices import device_named, mapped_device
 _MOST_THREADS = 1024
 _SHARE_OF_FREE = 0.95  # of RAM, unless `memory` says otherwise
 _LEAST_MEMORY_BESIDE_A_CARD = 2 << 30  # importing torch would break a smaller --memory
-_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ def tuning_devices(device: str) -> list[str]:
 
 def _cards() -> list[str]:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or not any(Path(file).exists() for file in _DRIVER_FILES):
+    if hidden or not has_nvidia_driver():
         return []
     if not (find_spec("torch") and find_spec("triton")):
         return []

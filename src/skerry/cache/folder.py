@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import stat
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+
+from skerry.machine import make_private_folder
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 _SURVEYS = 16  # while the limit is written once. Between them, what other processes write goes unseen
@@ -67,13 +68,7 @@ class CacheFolder:
 
     def _make_private(self) -> None:
         """At every use, since the cache may be deleted at any time and someone else may make the folder anew."""
-        self._path.mkdir(0o700, parents=True, exist_ok=True)
-        status = self._path.lstat()
-        if sys.platform != "win32":  # there the user's profile is private
-            if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-                raise PermissionError(f"{self._path} is a link, or belongs to another user")
-            if status.st_mode & 0o077:
-                self._path.chmod(0o700)
+        make_private_folder(self._path)
 
     def _write(self, file: Path, contents: np.ndarray, used_ns: int) -> bool:
         size = _SEAL_BYTES + contents.nbytes

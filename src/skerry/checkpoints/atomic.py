@@ -7,11 +7,8 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from skerry.errors import SkerryError
-
-_WRITE_BEHIND = 16 << 20
 
 
 class DestinationError(SkerryError):
@@ -93,15 +90,6 @@ def writing_to(path: Path) -> Iterator[None]:
         raise DestinationError(
             f"Cannot write {path}: {error.strerror or error}. Choose a writable folder with enough room."
         ) from error
-
-
-def write_behind(file: BinaryIO, written: int) -> None:
-    """Call after each write. Now and then it starts the disk on what is new, and gives back the pages that are done.
-
-    The final flush then has little to wait for, and a large output does not push its source out of memory.
-    """
-    if hasattr(os, "posix_fadvise") and file.tell() % _WRITE_BEHIND < written:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _flush(path: Path) -> None:

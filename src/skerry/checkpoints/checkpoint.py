@@ -14,6 +14,7 @@ import numpy as np
 
 from skerry.errors import SkerryError
 from skerry.formats import FloatFormat, Format, row_bytes
+from skerry.machine import read_ahead
 
 Stamp = tuple[int, int]
 
@@ -71,9 +72,8 @@ class StoredTensor:
         size = row_bytes(self.format, self.shape[-1])
         rows, starts = np.empty((len(picks), size), np.uint8), [self.offset + row * size for row in picks.tolist()]
         with self._opened() as file:
-            if hasattr(os, "posix_fadvise") and len(starts) > 1:  # lets the disk fetch them all at once
-                for start in starts:
-                    os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+            if len(starts) > 1:
+                read_ahead(file, starts, size)
             for row, start in zip(rows, starts, strict=True):
                 file.seek(start)
                 if file.readinto(row.data) != size:

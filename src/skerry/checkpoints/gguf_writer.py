@@ -12,13 +12,14 @@ from typing import Any, BinaryIO
 import gguf
 import numpy as np
 
-from skerry.checkpoints.atomic import atomic_files, write_behind
+from skerry.checkpoints.atomic import atomic_files
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.checkpoints.gguf_header import ALIGNMENT_KEY, StringArray, read_header
 from skerry.checkpoints.gguf_names import split_names
 from skerry.checkpoints.gguf_reader import SPLIT_KEYS
 from skerry.errors import SkerryError
 from skerry.formats import Format, row_bytes
+from skerry.machine import write_behind
 
 _LAYOUT_KEYS = (ALIGNMENT_KEY, *SPLIT_KEYS)  # these describe a file, not the model in it
 _FIXED_HEADER = 24  # the magic number, the version and two counts

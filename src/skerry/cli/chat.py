@@ -1,6 +1,5 @@
 """`skerry run`: one turn, or many."""
 
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from skerry.api.loading import Prepared
 from skerry.api.model import Model
 from skerry.cli.terminal import note, write_answer, write_reasoning
 from skerry.errors import SkerryError
+from skerry.machine import stdin_has_unread_bytes
 from skerry.progress import counted
 
 _HELP = "/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and /help shows this again."
@@ -27,13 +27,8 @@ def read_prompt(argument: str) -> str:
 
 def note_unread_stdin() -> None:
     """Neither reads nor waits, since scripts often inherit a stdin that never closes or is meant for others."""
-    if sys.platform != "win32":
-        import fcntl
-        import termios
-
-        with suppress(OSError):
-            if not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
-                note("Standard input is not read when a prompt is given. To send it, give - as the prompt.")
+    if stdin_has_unread_bytes():
+        note("Standard input is not read when a prompt is given. To send it, give - as the prompt.")
 
 
 def check_first_turn(model: Prepared, prompt: str | None, raw: bool, system: str | None) -> None:

@@ -1,0 +1,79 @@
+"""How much memory the process may use, and taking it."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from skerry.errors import SkerryError
+from skerry.machine.linux import control_groups, words_in
+
+_HUGE_PAGE = 2 << 20
+_LINUX_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
+
+
+def _memory_limits(group: Path) -> list[int]:
+    """Past `memory.high` a process is not killed, but slowed to a crawl."""
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    return [int(word) for name in names for word in words_in(group / name) if word.isdigit()]
+
+
+def memory_limit(root: Path = Path("/")) -> int | None:
+    """Bytes of RAM that the process may use: the machine's, or a container's limit. None where the system won't say."""
+    if sys.platform == "win32":
+        return None
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    return min(limits + [limit for group in control_groups(root, "memory") for limit in _memory_limits(group)])
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes of RAM that the process could still take without swapping. Cached files count as free."""
+    system = words_in(root / "proc/meminfo")
+    if "MemAvailable:" in system:
+        free = [int(system[system.index("MemAvailable:") + 1]) << 10]
+    else:
+        import psutil  # slow to import, and blind to containers
+
+        free = [psutil.virtual_memory().available]
+    for group in control_groups(root, "memory"):
+        used = words_in(group / "memory.current") + words_in(group / "memory.usage_in_bytes")
+        words = words_in(group / "memory.stat")
+        counts = dict(zip(words[::2], words[1::2], strict=False))
+        cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+        free += [limit - max(sum(map(int, used)) - cached, 0) for limit in _memory_limits(group)]
+    return max(min(free), 0)
+
+
+def reserve(size: int, huge_pages: bool = False) -> np.ndarray:
+    """Zeroed, page-aligned bytes that cost no memory until they are touched."""
+    slack = _HUGE_PAGE if huge_pages else mmap.PAGESIZE
+    try:
+        if sys.platform == "win32":
+            memory = mmap.mmap(-1, size + slack)
+        else:
+            lazy = _LINUX_MAP_NORESERVE if sys.platform == "linux" else 0
+            memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | lazy)
+    except (OSError, OverflowError) as error:
+        raise SkerryError(
+            f"Cannot reserve {size / 2**30:.1f} GiB of memory ({error}). Try a smaller --context."
+        ) from None
+    if sys.platform == "linux" and Path("/sys/kernel/mm/transparent_hugepage").exists():
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    whole = np.frombuffer(memory, np.uint8)
+    start = -whole.ctypes.data % slack
+    return whole[start : start + size]
+
+
+def drop_code_pages(library: str) -> None:
+    """Takes a loaded library's machine code out of the resident set, on Linux. What runs again is mapped again."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # it only saves memory
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                span, access, *_ = line.split()
+                if access == b"r-xp" and library.encode() in line:
+                    start, stop = (int(end, 16) for end in span.split(b"-"))
+                    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)

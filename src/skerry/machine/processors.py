@@ -1,0 +1,52 @@
+"""How many threads to run, and where."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from skerry.machine.linux import control_groups, words_in
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """The physical cores that the process may run on, or fewer under a container's CPU quota."""
+    cpus = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    topology = root / "sys/devices/system/cpu"
+    threads = len({tuple(words_in(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})
+    for group in control_groups(root, "cpu"):
+        quota = words_in(group / "cpu.max") or words_in(group / "cpu.cfs_quota_us") + words_in(
+            group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            threads = min(threads, math.ceil(int(quota[0]) / int(quota[1])))
+    return threads
+
+
+def thread_homes(threads: int, root: Path = Path("/")) -> list[frozenset[int]]:
+    """For each thread, the processors of its memory node; nothing if all would share one, or off Linux.
+
+    Neighbouring threads share a node, and each node gets threads in proportion to what the process may use of it.
+    """
+    if sys.platform != "linux":
+        return []
+    allowed, homes = os.sched_getaffinity(0), []
+    for path in sorted(root.glob("sys/devices/system/node/node*/cpulist")):
+        runs = [run.split("-") for word in words_in(path) for run in word.split(",")]
+        cpus = frozenset(cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)) & allowed
+        homes += [cpus] * len(cpus)
+    homes = [homes[thread * len(homes) // threads] for thread in range(threads)] if homes else []
+    return homes if len(set(homes)) > 1 else []
+
+
+@contextlib.contextmanager
+def confined_to(cpus: frozenset[int]) -> Iterator[None]:
+    """Keeps the calling thread on one of `thread_homes`, unless the process has since lost those processors."""
+    with contextlib.ExitStack() as afterwards:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                before = os.sched_getaffinity(0)
+                os.sched_setaffinity(0, cpus)
+                afterwards.callback(os.sched_setaffinity, 0, before)
+        yield
