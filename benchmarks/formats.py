@@ -27,7 +27,7 @@ from skerry.executor import Chunk, Limits
 from skerry.formats import GGUF_FORMATS, Format, bits_per_weight, format_named, row_bytes
 from skerry.machine import default_threads
 from skerry.ops import Linear
-from skerry.quantization.pieces import grouped_format
+from skerry.quantization.rounding.plain import grouped_format
 from skerry.weights import Weight
 
 WIDTH = 2048

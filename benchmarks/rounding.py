@@ -12,8 +12,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from skerry.formats import GroupedScheme, dequantize, format_named
-from skerry.quantization.pieces import grouped_format
 from skerry.quantization.rounding import Metric, round_matrix
+from skerry.quantization.rounding.plain import grouped_format
 
 DIRECTIONS = 64
 JUDGED_ROWS = 64

@@ -9,7 +9,7 @@ from skerry.backends.torch.weights import TorchWeights
 from skerry.errors import SkerryError
 from skerry.formats import F16, F32, FORMATS, GGUF_FORMATS, MXFP4, GroupedFormat, dequantize
 from skerry.quantization.encoder import Encoder, UnstorableError
-from skerry.quantization.pieces import cut
+from skerry.quantization.rounding.pieces import cut
 from skerry.weights import picked_rows, transposed
 from tests.blocks import act_order, random_grouped, random_stored, stacked
 from tests.cpu.harness import Store

@@ -6,9 +6,10 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.quantization import pipeline, stage_rounding, tuning, work
+from skerry.quantization import pipeline, tuning, work
 from skerry.quantization.calibration import gathering
 from skerry.quantization.method import EFFORTS
+from skerry.quantization.rounding import stage
 from tests.calibration.support import divergence, quantize, spy
 from tests.quantization.models import copy_with_value
 from tests.quantization.test_importance import write_gguf
@@ -25,8 +26,8 @@ def test_each_effort_diverges_less_than_the_last_and_says_how_much(structured, t
 
 
 def test_tuning_mends_scales_that_are_too_small(structured, tmp_path, monkeypatch):
-    (folder, reference), round_matrix = structured, stage_rounding.round_matrix
-    monkeypatch.setattr(stage_rounding, "round_matrix", lambda values, *rest: round_matrix(values * 0.8, *rest))
+    (folder, reference), round_matrix = structured, stage.round_matrix
+    monkeypatch.setattr(stage, "round_matrix", lambda values, *rest: round_matrix(values * 0.8, *rest))
     monkeypatch.setattr(tuning, "STEPS", 4)
     made = [quantize(folder, tmp_path / each, scheme="W4A16_G32", effort=each) for each in EFFORTS[1:]]
     calibrated, tuned = (divergence(reference, each.path) for each in made)

@@ -16,7 +16,7 @@ from transformers import conversion_mapping
 from skerry.errors import SkerryError
 from skerry.formats import GroupedScheme, format_name
 from skerry.quantization.exports import Recipe, checked_request, open_output
-from skerry.quantization.pieces import encoded, grouped_format
+from skerry.quantization.rounding.plain import encoded, grouped_format
 from tests.models.running import assert_same_logits, load
 from tests.quantization.exporting import ARCHITECTURES, PROMPT, assert_holds, export, logits, output_for, rule
 from tests.tiny import reference_logits

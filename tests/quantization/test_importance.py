@@ -8,7 +8,7 @@ import torch
 
 import skerry
 from skerry import SkerryError
-from skerry.quantization.importance import read_importance
+from skerry.quantization.calibration.importance_matrix import read_importance
 from skerry.weights import Weight
 from tests.quantization.models import open_model
 from tests.text.tiny_tokenizer import save_tokenizer

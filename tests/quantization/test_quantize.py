@@ -9,7 +9,7 @@ import pytest
 
 from skerry.checkpoints.gguf_writer import PlannedTensor, typed_metadata, write_gguf
 from skerry.errors import SkerryError
-from skerry.quantization import pieces
+from skerry.quantization.rounding import pieces
 from tests.quantization.models import copy_with_value, open_model
 from tests.quantizing import quantize_fast
 

@@ -3,8 +3,8 @@ import pytest
 
 from skerry.formats import GroupedScheme
 from skerry.layers.rebuilding import with_weights
+from skerry.quantization.calibration.smoothing import smoothed
 from skerry.quantization.exports import Recipe
-from skerry.quantization.smoothing import smoothed
 from tests.models.running import assert_same_logits, load
 from tests.quantization.exporting import ARCHITECTURES, logits, output_for, rule
 

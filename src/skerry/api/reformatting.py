@@ -24,7 +24,7 @@ def format_changes(model: Model, scheme: str | None, rules: Sequence[Rule]) -> d
             if wanted is not weight.format:
                 changes[weight] = wanted
         elif not all(_serves(part.format, wanted) for part in weight.parts):
-            from skerry.quantization.pieces import grouped_format
+            from skerry.quantization.rounding.plain import grouped_format
 
             # Only a checkpoint has static scales, and this weight is not stored with any.
             changes[weight] = grouped_format(
@@ -87,6 +87,6 @@ def _in_format(weight: Weight, format: Format) -> Weight:
     is_read_as_floats = format is F32 and len(weight.shape) == 1 and isinstance(weight.format, FloatFormat)
     if is_read_as_floats or all(part.format is format for part in weight.parts):
         return weight
-    from skerry.quantization.pieces import encoded
+    from skerry.quantization.rounding.plain import encoded
 
     return encoded(weight, format)

@@ -23,10 +23,10 @@ from skerry.machine import default_threads
 from skerry.models import Model
 from skerry.quantization.calibration import Statistics
 from skerry.quantization.calibration.gathering import EFFECTS, moments_path
+from skerry.quantization.calibration.knowledge import Knowledge
+from skerry.quantization.calibration.smoothing import Smoothing
 from skerry.quantization.exports import Plan
-from skerry.quantization.matrices import Knowledge
-from skerry.quantization.smoothing import Smoothing
-from skerry.quantization.stage_rounding import Rounded, round_stage
+from skerry.quantization.rounding.stage import Rounded, round_stage
 from skerry.quantization.stages import Stage
 from skerry.weights import Weight
 
@@ -37,7 +37,7 @@ _KEPT = "The layers that are rounded are kept, and the same command carries on f
 
 @dataclass(frozen=True)
 class ClusterRounder:
-    """A `quantization.stage_rounding.Rounder`, for use while there is a `Connection`. `threads` is for each node."""
+    """A `quantization.rounding.stage.Rounder`, for use while there is a `Connection`. `threads` is for each node."""
 
     original: Original
     model: Model

@@ -10,7 +10,7 @@ from skerry.rules import Rule
 from skerry.weights import Weight
 
 if TYPE_CHECKING:
-    from skerry.quantization.stage_rounding import Rounder
+    from skerry.quantization.rounding.stage import Rounder
 
 EFFORTS = ("fast", "calibrated", "tuned")
 CALIBRATION_TOKENS = 100_000  # by default, which takes in all of Skerry's own text

@@ -18,15 +18,15 @@ from skerry.planning.placement.usage import experts_by_block
 from skerry.progress import counted, progress_bar
 from skerry.quantization.allocation import Budget, estimate_losses
 from skerry.quantization.calibration import Samples, calibrated, draw_samples
+from skerry.quantization.calibration.importance_matrix import read_importance
+from skerry.quantization.calibration.knowledge import Knowledge
+from skerry.quantization.calibration.smoothing import Smoothing, smoothed
 from skerry.quantization.exports import Output, Plan, Recipe
-from skerry.quantization.importance import read_importance
 from skerry.quantization.keeping import digest
-from skerry.quantization.matrices import Knowledge
 from skerry.quantization.measuring import measure
 from skerry.quantization.method import Divergence, Method, Quantized, uncalibrated
-from skerry.quantization.pieces import is_stored_as
-from skerry.quantization.smoothing import Smoothing, smoothed
-from skerry.quantization.stage_rounding import formats_of, round_here
+from skerry.quantization.rounding.plain import is_stored_as
+from skerry.quantization.rounding.stage import formats_of, round_here
 from skerry.quantization.stages import Stage, stages_of
 from skerry.quantization.work import Work, check_room, work_beside
 from skerry.text import load_text

@@ -11,11 +11,12 @@ import numpy as np
 from skerry.formats import F32, Format, GroupedScheme, dequantize
 from skerry.layers.decoder import Decoder
 from skerry.quantization.calibration import probe_format
+from skerry.quantization.calibration.knowledge import Knowledge, Matrices, matrix_count, naming
 from skerry.quantization.encoder.encoder import largest_value
-from skerry.quantization.matrices import Knowledge, Matrices, matrix_count, naming
-from skerry.quantization.pieces import cut, grouped_format, is_stored_as
 from skerry.quantization.rounding import Metric, expected_errors, round_matrix
 from skerry.quantization.rounding.matrix import peak_of
+from skerry.quantization.rounding.pieces import cut
+from skerry.quantization.rounding.plain import grouped_format, is_stored_as
 from skerry.quantization.stages import stages_of
 from skerry.weights import Weight
 

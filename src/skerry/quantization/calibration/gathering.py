@@ -17,7 +17,7 @@ from skerry.quantization.calibration.archives import read_archive, write_archive
 from skerry.quantization.calibration.moments import MomentSums
 from skerry.quantization.calibration.probes import Probes, probe_format
 from skerry.quantization.calibration.samples import Samples
-from skerry.quantization.pieces import Piece, cut
+from skerry.quantization.rounding.pieces import Piece, cut
 from skerry.quantization.stages import Run, Stage, stages_of, steps_of
 from skerry.rules import Match, Rule
 from skerry.weights import Weight, picked_rows

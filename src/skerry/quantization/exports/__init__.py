@@ -33,6 +33,6 @@ def _output(model: Model, request: Request) -> Output:
         from skerry.quantization.exports.gguf_file import GgufOutput
 
         return GgufOutput(model, request)
-    from skerry.quantization.exports.folder import FolderOutput
+    from skerry.quantization.exports.folders.writer import FolderOutput
 
     return FolderOutput(model, request)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import yaml
 
 from skerry.models import Model
+from skerry.quantization.exports.lineage import HUB, read_lineage
 from skerry.quantization.exports.output import Recipe, Written
-from skerry.quantization.lineage import HUB, read_lineage
 from skerry.quantization.source import source_name
 
 # Whatever could begin a link, a tag, an entity, emphasis, code, mathematics or a table's cell.

@@ -18,9 +18,10 @@ from skerry.errors import SkerryError
 from skerry.formats import F32, FORMATS, FloatFormat, Format, GroupedScheme, bits_per_weight, row_bytes
 from skerry.planning import gguf_formats, plan_formats
 from skerry.planning.placement.usage import usage_metadata
+from skerry.quantization.exports.gguf_metadata import model_metadata, recipe_metadata
 from skerry.quantization.exports.output import Output, Plan, Recipe, Written
-from skerry.quantization.metadata import model_metadata, recipe_metadata
-from skerry.quantization.pieces import EncodedWeights, cut, encoded
+from skerry.quantization.rounding.pieces import EncodedWeights, cut
+from skerry.quantization.rounding.plain import encoded
 from skerry.quantization.source import source_files
 from skerry.rules import Rule
 from skerry.weights import Weight

@@ -64,7 +64,7 @@ class Output(ABC):
 
     @abstractmethod
     def encoded(self, weight: Weight, format: Format | GroupedScheme) -> Weight:
-        """As `pieces.encoded`, with blocks that lie as they will in the output."""
+        """As `rounding.plain.encoded`, with blocks that lie as they will in the output."""
 
     @abstractmethod
     def write(

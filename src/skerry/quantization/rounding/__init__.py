@@ -1,4 +1,4 @@
-"""Rounding one matrix so that its outputs change least on the inputs that calibration saw."""
+"""Rounding a matrix so that its outputs change least. `stage` does it for a model, and `plain` without calibration."""
 
 from skerry.quantization.rounding.estimate import expected_errors
 from skerry.quantization.rounding.matrix import round_matrix

@@ -22,21 +22,22 @@ from skerry.formats import FloatFormat, Format, GroupedFormat, GroupedScheme
 from skerry.layouts.gptq import ELEMENTS
 from skerry.models import Model
 from skerry.models.interleaved_experts import HALVING_METHODS, WRITER_VERSION
-from skerry.quantization.exports import awq, compressed_tensors, gptq, listing
-from skerry.quantization.exports.contents import folder_tensors, is_quantized
-from skerry.quantization.exports.destination import WRITER, WRITER_KEY, check_folder
-from skerry.quantization.exports.folder_plan import FolderPlanner, Schemes
-from skerry.quantization.exports.method import Method
+from skerry.quantization.exports.folders import awq, compressed_tensors, gptq, listing
+from skerry.quantization.exports.folders.contents import folder_tensors, is_quantized
+from skerry.quantization.exports.folders.destination import WRITER, WRITER_KEY, check_folder
+from skerry.quantization.exports.folders.dialect import Dialect
+from skerry.quantization.exports.folders.planner import FolderPlanner, Schemes
+from skerry.quantization.exports.folders.stacking import left_unstacked, with_floats_stacked
 from skerry.quantization.exports.output import Output, Plan, Recipe, Written
 from skerry.quantization.exports.request import Request
-from skerry.quantization.exports.stacking import left_unstacked, with_floats_stacked
-from skerry.quantization.pieces import EncodedWeights, cut_part, encoded, grouped_format
+from skerry.quantization.rounding.pieces import EncodedWeights, cut_part
+from skerry.quantization.rounding.plain import encoded, grouped_format
 from skerry.quantization.source import files_beside
 from skerry.rules import Rule
 from skerry.weights import Part, Weight
 from skerry.weights.parts import Derived
 
-_METHODS: Mapping[str, Method] = MappingProxyType(
+_DIALECTS: Mapping[str, Dialect] = MappingProxyType(
     {"gptq": gptq.Gptq(), "awq": awq.Awq(), "compressed-tensors": compressed_tensors.CompressedTensors()}
 )
 _Rows = Callable[[Part], Iterator[np.ndarray]]
@@ -50,8 +51,8 @@ class FolderOutput(Output):
                 "Quantize the model's Hugging Face folder, or use --format gguf."
             )
         super().__init__(model, request)
-        self._method = _METHODS[request.format]
-        self._planner = FolderPlanner(model, request, self._method)
+        self._dialect = _DIALECTS[request.format]
+        self._planner = FolderPlanner(model, request, self._dialect)
         self._halves = model.interleaves_experts and request.format in HALVING_METHODS
         self._place = Path(os.path.realpath(request.path))  # a link to a folder stays a link
         self._warned: set[str] = set()
@@ -78,21 +79,21 @@ class FolderOutput(Output):
             weight not in planner.unit_of
             or weight.role == "head"
             or usual.activations
-            or not self._method.mixes_schemes
+            or not self._dialect.mixes_schemes
         ):
             return ()
         fitted = (planner.fitted(planner.unit_of[weight], replace(usual, element=each)) for each in ELEMENTS.values())
         return list(filter(None, fitted))
 
     def together(self, weight: Weight) -> Sequence[Weight]:
-        if weight.role == "expert" and self._method.transformers_unpacks and not self.model.experts_stay_fused:
+        if weight.role == "expert" and self._dialect.transformers_unpacks and not self.model.experts_stay_fused:
             return [each for each in self._planner.unit_of if each.role == "expert"]
         return self._planner.unit_of[weight].weights if weight in self._planner.unit_of else (weight,)
 
     def weight_size(self, weight: Weight, format: Format | GroupedScheme) -> int:
         *stack, columns = weight.shape
         if isinstance(format, GroupedScheme):
-            tensors = self._method.tensors("", stack[-1], grouped_format(format, columns, 1.0))
+            tensors = self._dialect.tensors("", stack[-1], grouped_format(format, columns, 1.0))
             return math.prod(stack[:-1]) * sum(info.nbytes for info in tensors)
         return weight.size * self._planner.unquantized(weight).block_bytes
 
@@ -133,13 +134,13 @@ class FolderOutput(Output):
 
     def _tensors(self, weights: Mapping[Weight, Weight]) -> Mapping[str, Part]:
         tensors = folder_tensors(self.model, weights, self._planner.floats, self._halves)
-        if not self._method.transformers_unpacks:
+        if not self._dialect.transformers_unpacks:
             return tensors
         return with_floats_stacked(self.model, tensors, self.request.split_size)
 
     def _warn(self, schemes: Schemes, tensors: Mapping[str, Part]) -> None:
-        caveats = listing.caveats(self.model, self._method, self._planner, schemes)
-        if self._method.transformers_unpacks and (name := left_unstacked(self.model, tensors)):
+        caveats = listing.caveats(self.model, self._dialect, self._planner, schemes)
+        if self._dialect.transformers_unpacks and (name := left_unstacked(self.model, tensors)):
             caveats.append(f"transformers will not load this folder, since it expects {name} to be quantized.")
         for caveat in caveats:
             if caveat not in self._warned:
@@ -147,13 +148,13 @@ class FolderOutput(Output):
                 logging.getLogger("skerry").warning(caveat)
 
     def _configs(self, schemes: Schemes) -> dict[str, bytes]:
-        quantization = self._method.config(listing.listed_modules(self.model, schemes))
+        quantization = self._dialect.config(listing.listed_modules(self.model, schemes))
         config = {**self.model.checkpoint.metadata, "quantization_config": quantization}
         if self._halves:
             config.pop(str(WRITER_VERSION.config_key), None)  # an old one would say that they are not halves
         if text := config.get("text_config"):
             config["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}
-        copy = {self._method.config_file: json_file(quantization)} if self._method.config_file else {}
+        copy = {self._dialect.config_file: json_file(quantization)} if self._dialect.config_file else {}
         return {CONFIG: json_file(config), **copy}
 
     def _companions(self) -> dict[str, Path]:
@@ -173,8 +174,8 @@ class FolderOutput(Output):
             if not isinstance(format, GroupedFormat):
                 return Bundle([TensorInfo(name, format.name, part.shape)], lambda: ([piece] for piece in rows(part)))
             return Bundle(
-                self._method.tensors(name.removesuffix(".weight"), part.shape[0], format),
-                lambda: iter([self._method.arrays(np.concatenate(list(rows(part))), format, symmetric)]),
+                self._dialect.tensors(name.removesuffix(".weight"), part.shape[0], format),
+                lambda: iter([self._dialect.arrays(np.concatenate(list(rows(part))), format, symmetric)]),
             )
 
         notes = {WRITER_KEY: WRITER, "scheme": recipe.scheme or "mixed"}

@@ -6,9 +6,9 @@ from skerry.models import Model
 from skerry.ops import Linear
 from skerry.ops.attention import LatentHeads
 from skerry.progress import counted
-from skerry.quantization.exports.folder_plan import KERNEL_GROUPS, FolderPlanner, Schemes
-from skerry.quantization.exports.method import Listed, Method
-from skerry.quantization.exports.units import module_names
+from skerry.quantization.exports.folders.dialect import Dialect, Listed
+from skerry.quantization.exports.folders.planner import KERNEL_GROUPS, FolderPlanner, Schemes
+from skerry.quantization.exports.folders.units import module_names
 
 
 def listed_modules(model: Model, schemes: Schemes) -> list[Listed]:
@@ -39,7 +39,7 @@ def _skipped(model: Model) -> list[Listed]:
     return [Listed(list(experts), None, are_experts=True), Listed(others, None)]
 
 
-def caveats(model: Model, method: Method, planner: FolderPlanner, schemes: Schemes) -> list[str]:
+def caveats(model: Model, dialect: Dialect, planner: FolderPlanner, schemes: Schemes) -> list[str]:
     notes, quantized = [], {unit: scheme for unit, scheme in schemes.items() if scheme}
     if planner.usual != planner.asked:
         notes.append(
@@ -51,10 +51,10 @@ def caveats(model: Model, method: Method, planner: FolderPlanner, schemes: Schem
         if scheme.group and (scheme.group not in KERNEL_GROUPS or any(n % scheme.group for _, n in unit.shapes)):
             notes.append("vLLM's kernels need groups of 32, 64 or 128 that divide the rows.")
             break
-    loads_experts = method.transformers_unpacks and not model.experts_stay_fused
+    loads_experts = dialect.transformers_unpacks and not model.experts_stay_fused
     if not loads_experts and any(unit.role == "expert" for unit in quantized):
         notes.append(
             "transformers by itself cannot load these quantized experts, and leaves them random. "
             "Skerry's docs/exports.md lists the readers that can."
         )
-    return notes + method.caveats(listed_modules(model, schemes))
+    return notes + dialect.caveats(listed_modules(model, schemes))

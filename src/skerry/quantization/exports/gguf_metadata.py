@@ -10,7 +10,7 @@ from skerry import text
 from skerry.checkpoints.gguf_writer import typed_metadata
 from skerry.formats import Format
 from skerry.models import Model
-from skerry.quantization.lineage import HUB, read_lineage
+from skerry.quantization.exports.lineage import HUB, read_lineage
 from skerry.quantization.source import source_name
 from skerry.weights import Weight
 

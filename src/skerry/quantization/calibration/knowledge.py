@@ -11,9 +11,9 @@ from skerry.errors import SkerryError
 from skerry.formats import dequantize
 from skerry.quantization.calibration import Statistics
 from skerry.quantization.calibration.moments import Moments
+from skerry.quantization.calibration.smoothing import Smoothing
 from skerry.quantization.encoder import UnstorableError
 from skerry.quantization.rounding import Metric
-from skerry.quantization.smoothing import Smoothing
 from skerry.quantization.stages import Stage
 from skerry.weights import Weight, row_count
 

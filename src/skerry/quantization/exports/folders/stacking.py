@@ -12,7 +12,7 @@ from skerry.formats import FloatFormat, row_bytes
 from skerry.layers.decoder import find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.models import Model
-from skerry.quantization.exports.units import expert_module
+from skerry.quantization.exports.folders.units import expert_module
 from skerry.weights import Part, Weight, row_count
 from skerry.weights.parts import concatenated
 

@@ -10,8 +10,8 @@ from skerry.layers.decoder import find
 from skerry.layouts.ngram_shards import take_scaled_tables
 from skerry.models import Model
 from skerry.ops import Linear
-from skerry.quantization.exports.units import expert_module
-from skerry.quantization.pieces import encoded_part
+from skerry.quantization.exports.folders.units import expert_module
+from skerry.quantization.rounding.plain import encoded_part
 from skerry.weights import Part, Weight, computed, picked_rows, row_count
 from skerry.weights.parts import Derived, picked_from_both, rows_within
 

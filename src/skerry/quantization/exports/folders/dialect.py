@@ -23,7 +23,7 @@ class Listed:
     fused_name: str | None = None  # in vLLM
 
 
-class Method(ABC):
+class Dialect(ABC):
     quantizes_head = False
     has_short_groups = False
     mixes_schemes = True

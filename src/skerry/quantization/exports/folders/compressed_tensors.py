@@ -11,10 +11,10 @@ from skerry.checkpoints.safetensors_writer import TensorInfo
 from skerry.formats import F32, FloatFormat, GroupedFormat, GroupedScheme
 from skerry.layouts.modules import packed, pieces
 from skerry.quantization.encoder import Encoder
-from skerry.quantization.exports.method import Listed, Method, commonest_scheme, fields_of
+from skerry.quantization.exports.folders.dialect import Dialect, Listed, commonest_scheme, fields_of
 
 
-class CompressedTensors(Method):
+class CompressedTensors(Dialect):
     quantizes_head = True
     transformers_unpacks = True
 

@@ -13,8 +13,9 @@ from skerry.formats import F32, FloatFormat, dequantize
 from skerry.layers.decoder import find
 from skerry.models import Model
 from skerry.ops import Feedforward
-from skerry.quantization.norm_readers import norm_readers
-from skerry.quantization.pieces import cut, encoded_part
+from skerry.quantization.calibration.norm_readers import norm_readers
+from skerry.quantization.rounding.pieces import cut
+from skerry.quantization.rounding.plain import encoded_part
 from skerry.weights import Part, Weight
 from skerry.weights.parts import Derived
 

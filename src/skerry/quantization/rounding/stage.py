@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from skerry.formats import Format, GroupedScheme
+from skerry.quantization.calibration.knowledge import Knowledge, Matrices, matrix_count, naming
 from skerry.quantization.exports import Plan
-from skerry.quantization.matrices import Knowledge, Matrices, matrix_count, naming
-from skerry.quantization.pieces import grouped_format
 from skerry.quantization.rounding import Metric, round_matrix
+from skerry.quantization.rounding.plain import grouped_format
 from skerry.quantization.stages import Stage
 from skerry.weights import Weight
 

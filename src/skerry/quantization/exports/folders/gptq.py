@@ -11,12 +11,12 @@ import numpy as np
 from skerry.checkpoints.safetensors_writer import TensorInfo
 from skerry.formats import F16, FloatFormat, GroupedFormat, GroupedScheme
 from skerry.layouts.modules import packed
-from skerry.quantization.exports.method import Listed, Method, commonest_scheme, fields_of
+from skerry.quantization.exports.folders.dialect import Dialect, Listed, commonest_scheme, fields_of
 
 _IN_A_BLOCK = re.compile(r"(?:model\.|language_model\.)+layers\.(\d+)\.(.+)")
 
 
-class Gptq(Method):
+class Gptq(Dialect):
     has_short_groups = True
     config_file = "quantize_config.json"
 

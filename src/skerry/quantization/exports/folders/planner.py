@@ -18,10 +18,10 @@ from skerry.formats import (
 )
 from skerry.models import Model
 from skerry.planning import format_rules
-from skerry.quantization.exports.method import Method
+from skerry.quantization.exports.folders.dialect import Dialect
+from skerry.quantization.exports.folders.units import Unit, quantizable_units
 from skerry.quantization.exports.output import Plan
 from skerry.quantization.exports.request import Request, check_held, names_group
-from skerry.quantization.exports.units import Unit, quantizable_units
 from skerry.rules import Rule
 from skerry.weights import Weight
 
@@ -41,8 +41,8 @@ def model_type(model: Model) -> FloatFormat:
 
 
 class FolderPlanner:
-    def __init__(self, model: Model, request: Request, method: Method) -> None:
-        self._model, self._method, self._format = model, method, request.format
+    def __init__(self, model: Model, request: Request, dialect: Dialect) -> None:
+        self._model, self._dialect, self._format = model, dialect, request.format
         self.floats = model_type(model)
         self.units = quantizable_units(model)
         self.unit_of = {weight: unit for unit in self.units for weight in unit.weights}
@@ -59,7 +59,7 @@ class FolderPlanner:
         return max(group for group in KERNEL_GROUPS if all(width % group == 0 for width in widths))
 
     def _is_regular(self, unit: Unit) -> bool:
-        return all(self._method.packs(shape) and shape[1] % KERNEL_GROUPS[0] == 0 for shape in unit.shapes)
+        return all(self._dialect.packs(shape) and shape[1] % KERNEL_GROUPS[0] == 0 for shape in unit.shapes)
 
     def has_odd_shape(self, unit: Unit) -> bool:
         return unit.role != "head" and not self._is_regular(unit) and self.fitted(unit, self.usual) is None
@@ -107,23 +107,23 @@ class FolderPlanner:
                     raise SkerryError(f"Readers of {self._format} need {weight.name} unquantized. Drop its rule.")
 
     def _may_quantize(self, weight: Weight) -> bool:
-        return weight in self.unit_of and (weight.role != "head" or self._method.quantizes_head)
+        return weight in self.unit_of and (weight.role != "head" or self._dialect.quantizes_head)
 
     def fitted(self, unit: Unit, scheme: GroupedScheme) -> GroupedScheme | None:
         """The scheme as this format's readers need it, or None if they cannot have the unit quantized."""
-        if not self._may_quantize(unit.weights[0]) or not all(map(self._method.packs, unit.shapes)):
+        if not self._may_quantize(unit.weights[0]) or not all(map(self._dialect.packs, unit.shapes)):
             return None
         if uneven := [columns for _, columns in unit.shapes if scheme.group and columns % scheme.group]:
             if not self._is_regular(unit):
                 return None
-            if not self._method.has_short_groups:
+            if not self._dialect.has_short_groups:
                 raise SkerryError(
                     f"The format {self._format} needs whole groups, and {scheme.group} does not divide the "
                     f"{uneven[0]} columns in {unit.name}. Use a group size of {self._dividing_group()}."
                 )
         if unit.role == "expert" and scheme.activations:
             scheme = replace(scheme, activations="dynamic")  # vLLM refuses experts with static scales
-        return self._method.adapted(scheme, self.floats)
+        return self._dialect.adapted(scheme, self.floats)
 
     def schemes(self, weights: Mapping[Weight, Weight]) -> Schemes:
         """What each unit's rounded weights were made from. Refuses any that the folder cannot hold."""

@@ -11,11 +11,11 @@ from skerry.errors import SkerryError
 from skerry.formats import F16, FloatFormat, GroupedFormat, GroupedScheme, format_name
 from skerry.layouts.awq import packed_outputs
 from skerry.layouts.modules import packed
-from skerry.quantization.exports.gptq import module_patterns
-from skerry.quantization.exports.method import Listed, Method, fields_of
+from skerry.quantization.exports.folders.dialect import Dialect, Listed, fields_of
+from skerry.quantization.exports.folders.gptq import module_patterns
 
 
-class Awq(Method):
+class Awq(Dialect):
     mixes_schemes = False
 
     def adapted(self, scheme: GroupedScheme, floats: FloatFormat) -> GroupedScheme:
