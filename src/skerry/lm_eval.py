@@ -9,6 +9,7 @@ from hashlib import sha256
 from typing import Any, Self, TypeVar
 
 import skerry
+from skerry import extras
 from skerry.api.answering.options import GenerationOptions
 from skerry.api.load_options import Source
 from skerry.api.model import Model
@@ -24,7 +25,7 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 except ImportError as error:
-    _MISSING = f"This needs lm-eval ({error}). Install it with: pip install 'skerry[eval]'"
+    _MISSING = f"This needs lm-eval ({error}). {extras.how_to_install('eval')}"
     raise (SystemExit(f"Error: {_MISSING}") if __name__ == "__main__" else ImportError(_MISSING)) from None
 
 _Item = TypeVar("_Item")

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import skerry
@@ -25,7 +27,7 @@ def test_a_bad_option_is_refused_before_the_model_is_looked_for(option, value):
 
 @pytest.mark.parametrize(("options", "extra"), [({"backend": "torch"}, "`torch`"), ({"device": "cuda"}, "`gpu`")])
 def test_a_missing_package_names_its_extra(tiny, monkeypatch, options, extra):
-    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(SkerryError, match=extra):
         skerry.load(tiny.folder, **options)
 

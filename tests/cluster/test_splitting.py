@@ -2,11 +2,12 @@
 
 import itertools
 import random
+import sys
 
 import pytest
 
 import skerry
-from skerry import SkerryError, cluster
+from skerry import SkerryError
 from skerry.api.inspection import inspect
 from skerry.api.sources import fit_rules, open_model, open_rules
 from skerry.cluster import checked_address
@@ -91,6 +92,6 @@ def test_addresses_and_a_missing_extra_are_checked_before_the_model(monkeypatch)
     for bad in ("", "ray://head:10001", "head:port", "head:99999", ":6379", "head:6379/x", 6379):
         with pytest.raises(SkerryError, match="address that `ray start --head` printed"):
             skerry.load("missing.gguf", cluster=bad)
-    monkeypatch.setattr(cluster, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(SkerryError, match="`cluster` extra"):
         skerry.quantize("missing.gguf", "out.gguf", cluster="127.0.0.1:6379")

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
+from skerry import extras
 from skerry.cache.layout import KeysAndValues
 from skerry.engine.arguments import check_choice, whole_number
-from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
 from skerry.machine import default_threads, free_memory, has_nvidia_driver, memory_limit
 from skerry.ops import Linear
@@ -88,14 +88,14 @@ def choose_devices(
     names = (_cards() if may_look else []) if automatic else str(device).split(",")
     chosen = dict.fromkeys(_present(mapped_device(name, device_map), host) for name in names)
     if host.backend == "torch":
-        _require("torch", "The torch backend", extra="torch")
+        extras.require("torch", "torch", "The torch backend")
     return Devices(
         host, threads, tuple(device for device in chosen if not device.is_host), automatic, memory, gpu_memory
     )
 
 
 def tuning_devices(device: str) -> list[str]:
-    _require("torch", "--effort tuned", extra="tune")
+    extras.require("torch", "tune", "--effort tuned")
     backend = "auto" if str(device).strip().lower() == "auto" else "torch"  # a card that is named needs no Triton
     return [each.name for each in choose_devices(device, backend, None, {}).accelerators] or ["cpu"]
 
@@ -121,20 +121,12 @@ def _present(name: str, host: Device, rule: str | None = None) -> Device:
     index = int(number or 0)
     if kind == "cpu" and not index:
         return host
-    if find_spec("torch") is None:
-        _require("torch", f"Device {name}", "gpu" if kind == "cuda" else "torch", f", or give --map-device {kind}=cpu.")
+    extra = "gpu" if kind == "cuda" else "torch"
+    extras.require("torch", extra, f"Device {name}", otherwise=f", or give --map-device {kind}=cpu.")
     from skerry.backends.torch.devices import check_present
 
     check_present(kind, index, rule)
     fused = kind == "cuda" and host.backend != "torch"
     if fused:
-        _require("triton", f"Device {name}", extra="gpu")
+        extras.require("triton", "gpu", f"Device {name}")
     return Device(f"{kind}:{index}", "triton" if fused else "torch")
-
-
-def _require(package: str, purpose: str, extra: str, otherwise: str = "") -> None:
-    if find_spec(package) is None:
-        raise SkerryError(
-            f"{purpose} needs {package}, which is not installed. "
-            f'Install the `{extra}` extra: in your clone of Skerry, run pip install ".[{extra}]"{otherwise}'
-        )

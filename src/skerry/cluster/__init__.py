@@ -1,8 +1,8 @@
 """One model on the nodes of a Ray cluster. Importing this package does not import Ray; most of its modules do."""
 
-from importlib.util import find_spec
 from urllib.parse import urlsplit
 
+from skerry import extras
 from skerry.errors import SkerryError
 
 _USUAL_PORT = 6379
@@ -20,9 +20,5 @@ def checked_address(given: object) -> str:
         raise SkerryError(
             f"cluster takes the address that `ray start --head` printed, such as 10.0.0.1:6379, or auto; not {given!r}."
         )
-    if find_spec("ray") is None:
-        raise SkerryError(
-            "--cluster needs ray, which is not installed. "
-            'Install the `cluster` extra: in your clone of Skerry, run pip install ".[cluster]"'
-        )
+    extras.require("ray", "cluster", "--cluster")
     return "auto" if text.lower() == "auto" else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
