@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Never
 
 from skerry.api.devices import check_threads, tuning_devices
-from skerry.api.sources import Source, check_path, fit_rules, open_model, open_rules
+from skerry.api.sources import Source, fit_rules, open_model, open_rules
 from skerry.checkpoints.atomic import check_destination
 from skerry.cluster import checked_address
 from skerry.engine.arguments import byte_size, check_choice, check_keywords, check_number, whole_number
@@ -18,6 +18,7 @@ from skerry.quantization.exports import checked_request
 from skerry.quantization.method import CALIBRATION_TOKENS, EFFORTS, Method
 from skerry.quantization.source import source_files
 from skerry.rules import write_rules
+from skerry.user_files import user_path
 
 _OTHER_FORMATS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".h5", ".tflite", ".ggml")
 _MOST_TOKENS = 1 << 22
@@ -54,7 +55,6 @@ def quantize(
     """
     # Whatever needs no model is checked first, so that a mistake does not cost a download.
     check_keywords(unknown, list(quantize.__kwdefaults__ or ()))
-    check_path("out", out)
     check_choice("effort", effort, *EFFORTS)
     given = [f"--{name}" for name, value in (("scheme", scheme), ("size", size), ("bits", bits)) if value is not None]
     if len(given) > 1:
@@ -108,7 +108,4 @@ def _real(path: Path) -> Path:
 
 
 def _path(name: str, given: Source | None) -> Path | None:
-    if given is None:
-        return None
-    check_path(name, given)
-    return Path(given).expanduser()
+    return None if given is None else user_path(name, given)

@@ -1,7 +1,6 @@
 """From what a user calls a model to its checked tree of layers."""
 
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,6 @@ from skerry.cache.layout import CACHE_FORMATS
 from skerry.checkpoints import open_checkpoint
 from skerry.cluster import checked_address
 from skerry.engine.arguments import byte_size, check_choice, check_flag, whole_number
-from skerry.errors import SkerryError
 from skerry.models import Model, build_model, check_config, check_metadata
 from skerry.planning import idle_rules
 from skerry.rules import Fitted, Remark, Rule, RuleFile, any_scheme_named, read_rule_file
@@ -53,7 +51,6 @@ class Opened:
 
 def open_model(source: Source, scheme: str | None = None) -> Model:
     """The model as it is stored. `scheme` is only checked, so that a misspelling does not cost a download."""
-    check_path("model", source)
     if scheme is not None:
         any_scheme_named(str(scheme))
     return build_model(open_checkpoint(source, check_config, check_metadata))
@@ -73,7 +70,6 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
     threads, cluster = options.threads, None
     devices = partial(choose_devices, options.device, options.backend, threads, dict(device_map), memory, gpu_memory)
     if options.cluster is not None:
-        check_path("model", source)
         cluster = ClusterOptions(checked_address(options.cluster), source, devices, threads)
     device = choose_devices("cpu", "auto", threads, {}, memory, gpu_memory) if cluster else devices()
     stored = open_model(source)
@@ -86,10 +82,7 @@ def open_with_options(source: Source, options: LoadOptions) -> Opened:
 
 
 def open_rules(path: Source | None, device_map: Mapping[str, str] = MappingProxyType({})) -> RuleFile | None:
-    if path is None:
-        return None
-    check_path("rules", path)
-    return read_rule_file(path, device_map)
+    return None if path is None else read_rule_file(path, device_map)
 
 
 def fit_rules(rule_file: RuleFile | None, model: Model) -> Fitted:
@@ -121,8 +114,3 @@ def warn_of(remarks: Sequence[Remark]) -> None:
 
 def _size(name: str, value: int | str | None) -> int | None:
     return None if value is None else byte_size(name, value)
-
-
-def check_path(name: str, path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise SkerryError(f"{name} must be a string or a path, not {type(path).__name__}.")

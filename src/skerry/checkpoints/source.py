@@ -10,6 +10,7 @@ from skerry.checkpoints.gguf_names import gguf_models
 from skerry.checkpoints.gguf_reader import open_gguf
 from skerry.checkpoints.hub import ConfigCheck, MetadataCheck, fetch_model
 from skerry.errors import SkerryError
+from skerry.user_files import user_path
 
 _HUB_ID = re.compile(
     r"(?P<site>hf://|(?:https://)?(?:huggingface|hf)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?",
@@ -41,7 +42,7 @@ def _open_local(path: Path) -> Checkpoint:
 def _locate(
     source: str | os.PathLike[str], check_config: ConfigCheck | None, check_metadata: MetadataCheck | None
 ) -> Path:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's own raises on an unknown user)
+    path = user_path("model", source)
     if path.exists():
         return path
     remedy = "MODEL is a GGUF file, a Hugging Face folder, or a hub id such as org/name or org/name-GGUF:Q4_K_M."
@@ -63,7 +64,7 @@ def open_checkpoint(
     Before a hub model's weights are downloaded, `check_config` may refuse its config.json, or `check_metadata` its GGUF
     metadata.
     """
-    if not isinstance(source, str | os.PathLike) or source == "":
+    if source == "":
         raise SkerryError(f"Expected a model's path or hub id, not {source!r}.")
     try:
         # Tensors are read later, perhaps from another working folder. Links stay, since shards are found by name.

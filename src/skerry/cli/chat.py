@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from skerry.api.answering.chat import ChatPiece
@@ -14,12 +13,17 @@ from skerry.cli.terminal import note, write_answer, write_reasoning
 from skerry.errors import SkerryError
 from skerry.machine import stdin_has_unread_bytes
 from skerry.progress import counted
+from skerry.user_files import read_lines, read_text
 
+_LONGEST_PROMPT = 1 << 26  # characters, which is past any context
 _HELP = "/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and /help shows this again."
 
 
-def read_prompt(argument: str) -> str:
-    prompt = "".join(_stdin_lines()) if argument == "-" else argument
+def read_prompt(argument: str, raw: bool) -> str:
+    prompt = argument
+    if argument == "-":
+        text = read_text(None, "the prompt", _LONGEST_PROMPT)
+        prompt = text if raw else text.rstrip("\n")  # echo and editors add one, which is no part of a message
     if not prompt:
         raise SkerryError("The prompt is empty. Give some text, or leave the prompt out to open a chat.")
     return prompt
@@ -44,14 +48,6 @@ def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def _stdin_lines() -> Iterator[str]:
-    try:
-        with open(0, encoding="utf-8-sig", closefd=False) as stdin:
-            yield from stdin
-    except UnicodeDecodeError:
-        raise SkerryError("Standard input is not UTF-8 text. Convert it, for example with iconv.") from None
-
-
 class Conversation:
     """With `raw` there is no history: each turn is a text of its own to continue."""
 
@@ -64,7 +60,7 @@ class Conversation:
             self._hold_at_terminal()
             return
         note("Each line of standard input is a turn. To send it all as one prompt, give - as the prompt.")
-        for line in _stdin_lines():
+        for line in read_lines(None, "the turns"):
             if line.strip():
                 self.answer(line.removesuffix("\n"))
 

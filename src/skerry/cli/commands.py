@@ -104,7 +104,7 @@ def run(
     if raw and system is not None:
         raise skerry.SkerryError("--system needs the chat template, which --raw turns off. Give only one of them.")
     given_inline = prompt not in (None, "-")
-    prompt = None if prompt is None else read_prompt(prompt)
+    prompt = None if prompt is None else read_prompt(prompt, raw)
     prepared = prepare(model, loading)
     if loading.may_quantize or prompt is None:
         check_first_turn(prepared, prompt, raw, system)
@@ -166,11 +166,13 @@ def evaluate(
     from skerry.api.loading import prepare
     from skerry.api.measuring import comparison, evaluation, plotting
     from skerry.cli import reports
+    from skerry.user_files import user_path
 
     evaluation.check_request(text, window, max_tokens)
     if plot is not None:
         if against is None:
             raise skerry.SkerryError("--plot draws divergence from a reference. Name one with --against.")
+        plot = user_path("plot", plot)
         plotting.check_plot(plot, force)
     models = [prepare(each, loading) for each in model]
     reference = None if against is None else prepare(against, loading.as_stored)

@@ -17,6 +17,7 @@ from skerry.disk_cache import source_digest
 from skerry.errors import SkerryError
 from skerry.formats import FORMATS, GGUF_FORMATS
 from skerry.models import Model, build_model, check_config, check_metadata
+from skerry.user_files import user_path
 from skerry.weights import row_count
 
 _SAMPLED_TENSORS = 1024
@@ -33,7 +34,7 @@ class Original:
 
     @classmethod
     def of(cls, given: str | os.PathLike[str], model: Model) -> "Original":
-        is_local = Path(os.path.expanduser(given)).exists()  # noqa: PTH111
+        is_local = user_path("model", given).exists()
         return cls(
             str(model.checkpoint.path if is_local else given), _fingerprint(model.checkpoint), source_digest(".")
         )

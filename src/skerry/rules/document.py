@@ -11,6 +11,7 @@ from pathlib import Path
 import yaml
 
 from skerry.errors import SkerryError, did_you_mean
+from skerry.user_files import reading
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000  # with every alias written out
@@ -73,11 +74,8 @@ class Node:
 
 
 def read_document(path: Path) -> Node:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise SkerryError(f"Cannot read the rule file {path}: {getattr(error, 'strerror', error)}.") from None
+    with reading(path, "the rule file"), path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)  # YAML has its own rules for encodings and line ends
     if len(data) > MOST_BYTES:
         raise SkerryError(f"{path} is larger than the {MOST_BYTES >> 20} MiB that a rule file may be. Check the path.")
     try:

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from types import MappingProxyType
 from typing import Protocol
 
 from skerry.rules.rule import Rule
 from skerry.rules.subject import Fitted, Subject
+from skerry.user_files import user_path
 
 
 class RuleFile(Protocol):
@@ -20,7 +20,7 @@ def read_rule_file(path: str | os.PathLike[str], device_map: Mapping[str, str] =
     """It is KTransformers' if its rules have `replace`."""
     from skerry.rules import document, fitting, ktransformers, schema  # with YAML, which most runs do without
 
-    root = document.read_document(Path(os.path.expanduser(path)))  # noqa: PTH111
+    root = document.read_document(user_path("rules", path))
     nodes = [] if root.value is None else root.value
     if not isinstance(nodes, list):
         raise root.error("A rule file is a YAML list. Start each rule with a dash, as in `- match: {role: expert}`.")

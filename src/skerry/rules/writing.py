@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Container, Iterable
 from dataclasses import replace
-from pathlib import Path
 
 from skerry.checkpoints.atomic import atomic_file
 from skerry.formats import format_name
 from skerry.rules.layer_ranges import Layers
 from skerry.rules.rule import Match, Rule
+from skerry.user_files import user_path
 
 _IN_A_LAYER = re.compile(r"(?P<blocks>model\.layers|blk)\.(?P<layer>[0-9]+)\.(?P<rest>[^*?\[]+)")
 _BY_ENDING = re.compile(r"(?:[^*?\[]*\*)?(?P<ending>[^*?\[]+)")
@@ -18,7 +18,7 @@ _BY_ENDING = re.compile(r"(?:[^*?\[]*\*)?(?P<ending>[^*?\[]+)")
 def write_rules(path: str | os.PathLike[str], rules: Iterable[Rule], force: bool = False) -> None:
     """Rules that differ only in their layers become one, wherever that leaves their effect the same."""
     text = "".join(map(_spelt, _merged(rules))) or "[]\n"
-    with atomic_file(Path(path).expanduser(), len(text), force) as partial:
+    with atomic_file(user_path("save_rules", path), len(text), force) as partial:
         partial.write_text(text, encoding="utf-8")
 
 

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from skerry.errors import SkerryError
 from skerry.text.chat.history import render_history
 from skerry.text.template import ChatTemplate
 from skerry.text.tokenizer import Tokenizer
+from skerry.user_files import read_text, user_path
 
+_LONGEST_TEMPLATE = 1 << 20  # characters
 # Many checkpoints declare only the end of a document, and leave the end of a turn to be known by its spelling.
 END_SPELLINGS = frozenset(
     {
@@ -48,10 +49,7 @@ class Text:
         """With the Jinja in a file as its chat template, if there is a path."""
         if path is None:
             return self
-        try:
-            source = Path(path).expanduser().read_text("utf-8-sig")
-        except (OSError, ValueError, TypeError) as error:
-            raise SkerryError(f"Cannot read the chat template ({error}). Give the path of a UTF-8 file.") from None
+        source = read_text(user_path("chat_template", path), "the chat template", _LONGEST_TEMPLATE)
         named = self.tokenizer.named_tokens if self.tokenizer else {}
         template = ChatTemplate({"default": source}, named)
         template.compiled(source)

@@ -5,7 +5,6 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from skerry.engine.predictions import Prediction, log_softmax
 from skerry.errors import SkerryError
 from skerry.progress import counted, progress_bar
 from skerry.text import Tokenizer
+from skerry.user_files import passages, read_lines, user_path
 
 _WINDOW = 512
 _PASSAGE = 1 << 18  # characters that are tokenized at a time, which bounds the tokenizer's memory
@@ -38,7 +38,7 @@ def check_request(text: Source, window: int | None, max_tokens: int | None) -> N
     for name, value in (("window", window), ("max_tokens", max_tokens)):
         if value is not None:
             whole_number(name, value, 2)
-    if not Path(text).exists() or Path(text).is_dir():
+    if not (path := user_path("text", text)).exists() or path.is_dir():
         raise SkerryError(f"There is no text file at {text}. Check the path.")
 
 
@@ -46,8 +46,8 @@ def check_models(models: Sequence[Prepared], text: Source, window: int | None) -
     """What can be refused before a model is quantized."""
     choose_window(models, window)
     _tokenizers(models)
-    if Path(text).is_file():  # a pipe can be read only once
-        _read_tokens(models, Path(text), 2)
+    if user_path("text", text).is_file():  # a pipe can be read only once
+        _read_tokens(models, text, 2)
 
 
 def evaluate(
@@ -107,7 +107,7 @@ def log_probabilities(model: Model, ids: Sequence[int]) -> Iterator[np.ndarray]:
 def read_windows(
     models: Sequence[Model | Prepared], text: Source, window: int, max_tokens: int | None
 ) -> "list[array[int]]":
-    tokens = _read_tokens(models, Path(text), max_tokens)
+    tokens = _read_tokens(models, text, max_tokens)
     opening = array("i", models[0].tokenizer.prefix[: window - 1])
     if len(opening) + len(tokens) < 2 or not tokens:
         raise SkerryError(f"{text} is too short to evaluate: it has {counted(len(tokens), 'token')}.")
@@ -133,21 +133,17 @@ def _tokenizers(models: Sequence[Model | Prepared]) -> list[Tokenizer]:
     return [model.tokenizer for model in models]
 
 
-def _read_tokens(models: Sequence[Model | Prepared], path: Path, limit: int | None) -> "array[int]":
+def _read_tokens(models: Sequence[Model | Prepared], text: Source, limit: int | None) -> "array[int]":
     """A special token's spelling in the file stays text."""
     tokenizers, tokens = _tokenizers(models), array("i")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while (limit is None or len(tokens) < limit) and (passage := file.read(_PASSAGE) + file.readline(_PASSAGE)):
-                encodings = [tokenizer.encode_shielded(tokenizer.shield(passage)) for tokenizer in tokenizers]
-                if any(encoding != encodings[0] for encoding in encodings[1:]):
-                    raise SkerryError(
-                        "The models give this text different tokens, so their vocabularies differ. "
-                        "Compare forms of the same model."
-                    )
-                tokens.extend(encodings[0])
-    except UnicodeDecodeError:
-        raise SkerryError(f"{path} is not UTF-8 text. Convert it, for example with iconv.") from None
-    except OSError as error:
-        raise SkerryError(f"Cannot read {path}: {error.strerror}.") from None
+    for passage in passages(read_lines(user_path("text", text), "the text"), _PASSAGE):
+        encodings = [tokenizer.encode_shielded(tokenizer.shield(passage)) for tokenizer in tokenizers]
+        if any(encoding != encodings[0] for encoding in encodings[1:]):
+            raise SkerryError(
+                "The models give this text different tokens, so their vocabularies differ. "
+                "Compare forms of the same model."
+            )
+        tokens.extend(encodings[0])
+        if limit is not None and len(tokens) >= limit:
+            break
     return tokens[:limit]

@@ -1,24 +1,22 @@
 """Reads a calibration file, of plain text or JSON Lines, as documents in a random order."""
 
 import heapq
-import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import chain
+from collections.abc import Iterable
+from itertools import chain, dropwhile
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 from skerry.errors import SkerryError
 from skerry.text.messages import Message, function_of, prepare_messages, prepare_tools
+from skerry.user_files import LONGEST_LINE, passages, read_lines
 
 _PASSAGE = 4096  # characters of a long text that stay together, which is about two sequences
-_LONGEST_LINE = 1 << 24
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _RECORD = re.compile(r'\s*\{(.*,)?\s*"(text|messages)"\s*:')
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # bytes that are not UTF-8 are read as surrogates
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _FORM = (
     'Each line must be one object, such as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}. '
     "`jq -c '.[]'` turns a JSON list into such lines."
@@ -40,7 +38,7 @@ class Chat(NamedTuple):
 
 
 Document = str | Chat
-_Numbered = tuple[int, str]  # a text and the line on which it starts
+_Numbered = tuple[int, str]  # a text and its place in the file
 
 
 def default_files() -> list[Path]:
@@ -50,69 +48,40 @@ def default_files() -> list[Path]:
 
 def read_documents(path: Path, characters: int, random: Random) -> list[Document]:
     """All of a file, or a fair sample of about `characters` if it is longer. It is read once, so it may be a pipe."""
-    try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            lines = _lines(file, path)
-            first = next((line for line in lines if line[1].strip()), None)
-            if first is None:
-                raise SkerryError(f"The calibration file {path} is empty. Give one with text, or leave it out.")
-            are_records = path.suffix.lower() in _JSON_SUFFIXES or _RECORD.match(first[1])
-            lines = chain([first], lines)
-            sample = _sample(lines if are_records else _passages(lines), characters, random)
-    except OSError as error:
-        raise SkerryError(f"Cannot read the calibration file {path}: {error.strerror}. Check the path.") from None
+    lines = dropwhile(lambda line: line[1].isspace(), enumerate(read_lines(path, "the calibration file"), 1))
+    if (first := next(lines, None)) is None:
+        raise SkerryError(f"The calibration file {path} is empty. Give one with text, or leave it out.")
+    lines_from_first = chain([first], lines)
     documents: list[Document] = []
-    for number, text in sample:
-        try:
-            documents += _parse(text) if are_records else [text.rstrip()]
-        except SkerryError as error:
-            raise SkerryError(f"{path}, line {number}: {error}") from None
+    if path.suffix.lower() in _JSON_SUFFIXES or _RECORD.match(first[1]):
+        for number, line in _sample(lines_from_first, characters, random):
+            try:
+                documents += _parse(line)
+            except SkerryError as error:
+                raise SkerryError(f"{path}, line {number}: {error}") from None
+    else:
+        texts = passages((line for _, line in lines_from_first), _PASSAGE)
+        documents += [text.rstrip() for _, text in _sample(enumerate(texts), characters, random)]
     random.shuffle(documents)
     return documents
 
 
-def _lines(file: io.TextIOBase, path: Path) -> Iterator[_Numbered]:
-    for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
-        if "\0" in line or (not line.isascii() and _HALF_CHARACTER.search(line)):
-            cause = "has a NUL byte, so it is not" if "\0" in line else "is not"
-            raise SkerryError(
-                f"{path}, line {number}: This {cause} UTF-8 text. Calibration takes UTF-8 text or JSON Lines "
-                "(convert other encodings with iconv), or an importance matrix."
-            )
-        yield number, line
-
-
-def _passages(lines: Iterable[_Numbered]) -> Iterator[_Numbered]:
-    """Passages end with a line, unless a line is itself longer than a passage."""
-    held: list[str] = []
-    start = size = 0
-    for number, line in lines:
-        for at in range(0, len(line), _PASSAGE):
-            start = start if held else number
-            held.append(line[at : at + _PASSAGE])
-            size += len(held[-1])
-            if size >= _PASSAGE:
-                yield start, "".join(held)
-                held, size = [], 0
-    yield start, "".join(held)
-
-
 def _sample(texts: Iterable[_Numbered], characters: int, random: Random) -> list[_Numbered]:
     """Each text draws a lot, and those with the highest stay, in the file's order."""
-    kept: list[tuple[float, int, _Numbered]] = []
+    kept: list[tuple[float, int, str]] = []
     size = 0
-    for index, numbered in enumerate(texts):
-        if numbered[1].strip():
-            heapq.heappush(kept, (random.random(), index, numbered))
-            size += len(numbered[1])
-            while size - len(kept[0][2][1]) >= characters:
-                size -= len(heapq.heappop(kept)[2][1])
-    return [numbered for _, _, numbered in sorted(kept, key=lambda entry: entry[1])]
+    for number, text in texts:
+        if not text.isspace():
+            heapq.heappush(kept, (random.random(), number, text))
+            size += len(text)
+            while size - len(kept[0][-1]) >= characters:
+                size -= len(heapq.heappop(kept)[-1])
+    return sorted((number, text) for _, number, text in kept)
 
 
 def _parse(line: str) -> list[Document]:
-    if len(line) >= _LONGEST_LINE:
-        raise SkerryError(f"The line has more than {_LONGEST_LINE:,} characters. Split it into several records.")
+    if len(line) >= LONGEST_LINE:
+        raise SkerryError(f"The line has more than {LONGEST_LINE:,} characters. Split it into several records.")
     try:
         record = json.loads(line)
         if _HALF_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
@@ -138,5 +107,5 @@ def _documents_of(record: Any) -> list[Document]:
         raise SkerryError(f'The record has neither "text" nor "messages"; it has {found}. {_FORM}')
     if not isinstance(record["text"], str):
         raise SkerryError(f'"text" must be a string. {_FORM}')
-    passages = _passages(enumerate(record["text"].splitlines(keepends=True)))
-    return [passage.rstrip() for _, passage in passages if passage.strip()]
+    lines = record["text"].splitlines(keepends=True)
+    return [passage.rstrip() for passage in passages(lines, _PASSAGE) if not passage.isspace()]

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from skerry.errors import SkerryError
 from skerry.formats import Format, GroupedScheme, format_name, grouped_scheme_named
 from skerry.rules.schemes import any_scheme_named
+from skerry.user_files import user_path
 
 _HELD = MappingProxyType(
     {
@@ -47,7 +48,7 @@ def checked_request(
     """The format follows from the scheme where none is given, and the scheme from the format."""
     from skerry.engine.arguments import byte_size, check_choice, whole_number  # these bring LLVM
 
-    path = Path(out).expanduser()
+    path = user_path("out", out)
     named_gguf = path.suffix.lower() == ".gguf"
     if format is not None:
         format = format.strip().lower().replace("_", "-") if isinstance(format, str) else format
