@@ -83,6 +83,20 @@ def random_rows(weight: Weight, format: Format, rng: np.random.Generator) -> Ite
         yield stored[rng.permutation(len(stored))[: rows - first]]
 
 
+def write_random_model(config: dict, out: Path, scheme: str) -> None:
+    model, rng = Model(None, *_read_config(config, config["model_type"])), np.random.default_rng(0)
+    if model.architecture == "gpt_oss":  # its experts are published in MXFP4, and stay so in every scheme
+        model.quantization_rules = lambda _: [Rule(Match(gguf_name="*_exps.weight"), MXFP4)]
+    tensors = [
+        PlannedTensor(weight.gguf_name, format, weight.shape, functools.partial(random_rows, weight, format, rng))
+        for weight, format in plan_formats(model, scheme).items()
+    ]
+    for name, values in model.gguf_extra_tensors().items():
+        tensors.append(PlannedTensor(name, F32, values.shape, functools.partial(iter, [values.view(np.uint8)])))
+    no_tokenizer = {"tokenizer.ggml.model": gguf.GGUFValue("none", gguf.GGUFValueType.STRING)}
+    write_gguf(out, model.gguf_metadata() | no_tokenizer, tensors, force=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
@@ -90,20 +104,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--scheme", default="Q4_K_M")
     arguments = parser.parse_args()
-    model, rng = (
-        Model(None, *_read_config(config_of(arguments.shape, arguments.layers), arguments.shape)),
-        np.random.default_rng(0),
-    )
-    if model.architecture == "gpt_oss":  # its experts are published in MXFP4, and stay so in every scheme
-        model.quantization_rules = lambda _: [Rule(Match(gguf_name="*_exps.weight"), MXFP4)]
-    tensors = [
-        PlannedTensor(weight.gguf_name, format, weight.shape, functools.partial(random_rows, weight, format, rng))
-        for weight, format in plan_formats(model, arguments.scheme).items()
-    ]
-    for name, values in model.gguf_extra_tensors().items():
-        tensors.append(PlannedTensor(name, F32, values.shape, functools.partial(iter, [values.view(np.uint8)])))
-    no_tokenizer = {"tokenizer.ggml.model": gguf.GGUFValue("none", gguf.GGUFValueType.STRING)}
-    write_gguf(arguments.out, model.gguf_metadata() | no_tokenizer, tensors, force=False)
+    write_random_model(config_of(arguments.shape, arguments.layers), arguments.out, arguments.scheme)
 
 
 if __name__ == "__main__":
