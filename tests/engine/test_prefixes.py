@@ -3,6 +3,7 @@ import random
 import shutil
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -163,3 +164,10 @@ def test_a_disk_that_takes_nothing_only_loses_the_saving(module, call, tmp_path,
     engine = roomy(folder=CacheFolder(tmp_path, b"", 1 << 20))
     assert [reused(engine, TEXT[:100]) for _ in range(2)] == [0, 64]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_prompt_past_the_folders_limit_does_not_survey_it_for_each_page(tmp_path):
+    folder = CacheFolder(tmp_path, b"", 5 * ENTRY)
+    with mock.patch.object(folder, "_make_room", wraps=folder._make_room) as surveys:
+        reused(roomy(folder=folder), TEXT)
+    assert surveys.call_count == 5 + 1

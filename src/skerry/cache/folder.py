@@ -35,6 +35,7 @@ class CacheFolder:
     def __init__(self, path: Path, identity: bytes, limit: int) -> None:
         self._path, self.identity, self._limit = path, identity, limit
         self._allowance = 0  # bytes that may be written before the next survey
+        self._no_room_up_to_ns = 0  # or each further page of a prompt that is past the limit would cost a survey
         with suppress(OSError):
             self._make_private()
             self._make_room(0, sys.maxsize)
@@ -72,8 +73,12 @@ class CacheFolder:
 
     def _write(self, file: Path, contents: np.ndarray, used_ns: int) -> bool:
         size = _SEAL_BYTES + contents.nbytes
-        if size > self._allowance and (size > self._limit or not self._make_room(size, used_ns)):
-            return False
+        if size > self._allowance:
+            if size > self._limit or used_ns <= self._no_room_up_to_ns:
+                return False
+            if not self._make_room(size, used_ns):
+                self._no_room_up_to_ns = used_ns
+                return False
         self._allowance -= size
         descriptor, partial = tempfile.mkstemp(dir=self._path)  # for its owner alone
         try:
