@@ -1,9 +1,12 @@
 """What a server builds on: batches, constraints, log probabilities and the experts that fired."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
+import skerry
 from skerry import SkerryError
 
 OPTIONS = {"max_tokens": 5, "seed": 0, "ignore_eos": True}
@@ -41,6 +44,25 @@ def test_a_batch_runs_one_step_at_a_time_and_a_stream_fails_or_leaves_alone(mode
     )
     assert list(results.values()) == [plain, [30, 31, 32, 33, 34], [60, 61, broken], plain[:1]]
     assert model.statistics().steps == steps + 5 + 5
+
+
+def test_a_batch_refuses_another_models_stream(tiny, model):
+    with skerry.load(tiny.folder, threads=1) as other, pytest.raises(SkerryError, match="another model"):
+        model.batch().add(other.stream([1]))
+
+
+def test_a_constraint_that_misbehaves_fails_its_own_answer_and_no_other(model):
+    expected = model.generate([1, 2], **OPTIONS).tokens
+    for mask, message in (
+        (lambda: [1] * 9, "32-bit words"),
+        (lambda: np.ones(288, bool), "32-bit words"),
+        (lambda: model.logits([5, 6]), "within one of its steps"),
+    ):
+        bad = model.stream([1], constraint=SimpleNamespace(mask=mask), **OPTIONS)
+        bad.start()
+        assert model.generate([1, 2], **OPTIONS).tokens == expected
+        with pytest.raises(SkerryError, match=message):
+            next(bad)
 
 
 def test_log_probabilities_are_the_models_own_whatever_the_options(model, tiny):

@@ -1,10 +1,13 @@
 """Closing, exiting and forking while a model is at work. Each runs in a process of its own, as it may crash or hang."""
 
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
+
+from skerry import SkerryError
 
 PRELUDE = """
 import os, signal, sys, threading, skerry
@@ -70,12 +73,36 @@ print("ended")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_child_forked_within_a_step_is_told_so(tiny):
-    script = """
-hold_a_step_open(lambda: model.generate([1]))
-if not os.fork():
-    report(lambda: model.generate([1]))
-    os._exit(0)
-os.wait()
+@pytest.mark.parametrize(
+    "parent",
+    [
+        "model.generate([1], max_tokens=1)",
+        "hold_a_step_open(lambda: model.generate([1]))",
+        "from skerry.backends.cpu.vector.compiler import _LLVM_LOCK as compiling\n"
+        "compiling.acquire(); threading.Timer(0.3, compiling.release).start()",
+    ],
+    ids=["idle", "in a step", "compiling"],
+)
+def test_a_forked_child_is_told_to_load_the_model_itself_and_can(tiny, parent):
+    script = f"""
+import multiprocessing
+{parent}
+
+def child():
+    signal.alarm(60)
+    with model:
+        report(lambda: model.generate([1]))
+    with skerry.load(sys.argv[1], threads=2) as own:
+        print(len(own.generate([1], max_tokens=3, ignore_eos=True).tokens), flush=True)
+
+process = multiprocessing.get_context("fork").Process(target=child)
+process.start()
+process.join()
 """
-    assert "was forked" in output_of(tiny, script)
+    refusal, tokens = output_of(tiny, script).splitlines()
+    assert "was forked" in refusal and tokens == "3"
+
+
+def test_a_model_is_not_sent_to_another_process(model):
+    with pytest.raises(SkerryError, match="Load it there"):
+        pickle.dumps(model.generate)

@@ -153,6 +153,9 @@ def test_a_bad_prompt_is_refused(model, prompt):
         ("stop", ""),
         ("stop", [1]),
         ("temprature", 1),
+        ("ignore_eos", "no"),
+        ("reuse_prefix", "no"),
+        ("tool_choice", "auto"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(model, name, value):
@@ -191,6 +194,10 @@ def test_the_wrong_call_names_the_right_one(model):
         model.generate_batch(["a", ""])
     with pytest.raises(SkerryError, match="earlier messages"):
         model.chat(HELLO * 99)
+    with pytest.raises(SkerryError, match="Use tool_choice"):
+        model.chat(HELLO, tool_choise="none")
+    with pytest.raises(SkerryError, match="list of pairs"):
+        model.likelihoods(("A prompt", [1, 2]))
 
 
 @pytest.mark.filterwarnings("error")

@@ -11,12 +11,12 @@ import pytest
 from skerry import SkerryError
 from skerry.cache.folder import CacheFolder
 from skerry.cluster.cache import Errands, RemoteCache, StageCache
-from skerry.engine import Generation, Sampler, Sampling, Scoring
+from skerry.engine import Scoring
 from skerry.engine.pipelining import PipelinedEngine, Unavailable
 from skerry.executor import Limits
-from tests.engine.driving import alone, assert_every_page_is_free, read, step_with_an_interrupt, submit
+from tests.engine.driving import alone, assert_every_page_is_free, copying, cost, read, submit, text
 from tests.engine.hashing_executor import POISON, VOCABULARY, HashingExecutor, logits_after
-from tests.engine.test_speculation import copying, cost, text
+from tests.engine.random_arrivals import serve_at_random
 
 
 class LateLine:
@@ -98,23 +98,9 @@ def start(depth=2, step_tokens=48, pages=8, slots=0, drafting=None, **options):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_arrivals_cancellations_interrupts_and_preemption_change_no_answer(seed):
     rng, logits = random.Random(seed), copying(7)
-    engine, _ = start(2 + seed % 2, rng.choice([7, 48, 200]), rng.choice([5, 9]), seed % 3 * 2, cost(), logits=logits)
-    prompts, live = [text(kind, 150) for kind in range(2)], {}
-    for turn in range(250):
-        if turn < 120 and rng.random() < 0.1:
-            prompt, count = rng.choice(prompts)[: rng.randint(1, 150)], rng.randint(1, 70)
-            live[submit(engine, prompt, count, turn)] = deque(alone(prompt, count, turn, logits))
-        step_with_an_interrupt(engine, rng.randint(1, 150) if rng.random() < 0.05 else -1)
-        for request, expected in list(live.items()):
-            while request.results and rng.random() < 0.8:
-                assert request.take()[0] == expected.popleft()
-            if rng.random() < 0.003:
-                request.cancel()
-                del live[request]
-    for request, expected in live.items():
-        assert read(engine, request, len(expected)) == list(expected)
-    read(engine, submit(engine, [1], 1), 1)
-    assert_every_page_is_free(engine)
+    sizes = rng.choice([7, 48, 200]), rng.choice([5, 9])
+    engine, stages = start(2 + seed % 2, *sizes, seed % 3 * 2, cost(), logits=logits)
+    serve_at_random(engine, stages.running.executor, rng, turns=200)
 
 
 @pytest.mark.parametrize("depth", [2, 3])
@@ -142,13 +128,10 @@ def test_the_chunks_of_one_prompt_follow_each_other_down_the_line(length):
 
 @pytest.mark.parametrize("slots", [0, 2])
 def test_a_sequence_that_is_alone_speculates_with_its_penalties(slots):
-    sampling = Sampling(1.05, 0.1, 0.02, {3: 1.0}, top_k=20, seed=5)
+    sampling = {"repetition_penalty": 1.05, "presence_penalty": 0.1, "frequency_penalty": 0.02}
+    sampling |= {"logit_bias": {3: 1.0}, "top_k": 20}
     engine, _ = start(slots=slots, drafting=cost(), logits=(logits := copying(9)))
-    engine.submit(request := Generation(text(0), Sampler(sampling, VOCABULARY), 100, frozenset()))
-    sampler, expected = Sampler(sampling, VOCABULARY), text(0)
-    for _ in range(100):
-        expected.append(sampler.choose(logits(expected), expected))
-    assert read(engine, request, 100) == expected[-100:]
+    assert read(engine, submit(engine, text(0), 100, 5, **sampling), 100) == alone(text(0), 100, 5, logits, **sampling)
     assert engine.statistics().accepted_tokens > 30
 
 

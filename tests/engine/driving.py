@@ -1,22 +1,53 @@
+"""Starting engines on the hashing executor, and reading from them."""
+
+import random
 import sys
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import skerry
 from skerry.engine import Engine, Generation, Sampler, Sampling
 from skerry.executor import Limits
-from tests.engine.hashing_executor import VOCABULARY, HashingExecutor, logits_after
+from tests.engine.hashing_executor import POISON, VOCABULARY, HashingExecutor, logits_after
 
 ACCOUNTS = tuple(str(Path(skerry.__file__).parent / package) for package in ("engine", "cache"))
+LIMITS = {"step_tokens": 48, "context": 256, "pages": 6, "cached_pages": 99, "snapshots": 4}
+PERIOD = 23
 
 
-def start(step_tokens=48, context=256, pages=6, slots=0, cached_pages=99, snapshots=4, keeps_latest=False, folder=None):
-    executor = HashingExecutor(Limits(step_tokens, context, pages, slots, cached_pages, keeps_latest, snapshots))
-    return Engine(executor, executor, folder), executor
+def copying(strength):
+    """A model that tends to repeat the token from PERIOD places back, and still depends on every token."""
+
+    def logits(tokens):
+        row = logits_after(tokens)
+        row[tokens[-min(PERIOD, len(tokens))]] += strength
+        return row
+
+    return logits
 
 
-def submit(engine, prompt, count, seed=0, shares=True):
-    request = Generation(list(prompt), Sampler(Sampling(seed=seed), VOCABULARY), count, frozenset(), shares)
-    engine.submit(request)
+def text(seed, length=2 * PERIOD):
+    """What a copying model would go on with."""
+    return (random.Random(seed).sample(range(POISON), PERIOD) * 9)[:length]
+
+
+def cost(share=1.0):
+    """Each row reads `share` of the weights."""
+    return SimpleNamespace(
+        weights=lambda rows: (1 - (1 - share) ** rows) / share, sequence=lambda _: 0, row=lambda _: 0.15, rollback=0
+    )
+
+
+def start(folder=None, logits=logits_after, drafting=None, **limits):
+    executor = HashingExecutor(Limits(**LIMITS | limits))
+    executor.logits_after = logits
+    return Engine(executor, executor, folder, drafting), executor
+
+
+def submit(engine, prompt, count, seed=0, shares=True, **sampling):
+    sampler = Sampler(Sampling(seed=seed, **sampling), VOCABULARY, len(prompt))
+    engine.submit(request := Generation(list(prompt), sampler, count, frozenset(), shares))
     return request
 
 
@@ -28,11 +59,11 @@ def read(engine, request, count):
     return tokens
 
 
-def alone(prompt, count, seed=0, logits_after=logits_after):
+def alone(prompt, count, seed=0, logits=logits_after, **sampling):
     """What a sequence gives with no engine and no cache."""
-    sampler, tokens = Sampler(Sampling(seed=seed), VOCABULARY), list(prompt)
+    sampler, tokens = Sampler(Sampling(seed=seed, **sampling), VOCABULARY, len(prompt)), list(prompt)
     for _ in range(count):
-        tokens.append(sampler.choose(logits_after(tokens), tokens))
+        tokens.append(sampler.choose(logits(tokens), tokens))
     return tokens[len(prompt) :]
 
 
@@ -56,6 +87,22 @@ def step_with_an_interrupt(engine, at, until=()):
     finally:
         sys.setprofile(None)
     return False
+
+
+def assert_the_accounts_balance(engine):
+    """Each page and slot has exactly one owner, and each node of the tree knows its users."""
+    scheduler, tree = engine.scheduler, engine.scheduler.tree
+    nodes, requests = list(tree.root.below()), scheduler._requests
+    own = [page for request in requests for page in request.pages[len(request.path) :]]
+    slots = [request.slot for request in requests if request.slot is not None]
+    for pool, held in ((tree.pool, own + [node.page for node in nodes]), (scheduler.slots, slots)):
+        assert sorted(held + pool._returned) == list(range(pool._first_unused))
+        assert pool._first_unused <= pool._pages
+    users = Counter(node for request in requests for node in request.path)
+    assert users == {node: node.users for node in nodes if node.users}
+    assert (set(tree.idle), tree.size) == (set(nodes) - set(users), len(nodes))
+    assert set(tree.snapshots) <= set(nodes)
+    assert all([node.page for node in each.path] == each.pages[: len(each.path)] for each in requests)
 
 
 def assert_every_page_is_free(engine):

@@ -9,44 +9,55 @@ import pytest
 
 from skerry import SkerryError
 from skerry.cache.folder import CacheFolder
-from skerry.engine import Scoring
-from tests.engine.driving import alone, assert_every_page_is_free, read, start, step_with_an_interrupt, submit
+from skerry.cache.layout import PAGE_TOKENS
+from skerry.engine import Scoring, scheduler
+from tests.engine.driving import (
+    alone,
+    assert_every_page_is_free,
+    copying,
+    cost,
+    read,
+    start,
+    step_with_an_interrupt,
+    submit,
+)
 from tests.engine.hashing_executor import POISON, HashingExecutor, logits_after
+from tests.engine.random_arrivals import serve_at_random
 
 
-@pytest.mark.parametrize(("seed", "slots"), list(enumerate([0] * 12 + [1, 2, 3, 64] * 3)))
-def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_page(seed, slots, tmp_path):
-    rng = random.Random(seed)
-    engine, _ = start(
-        step_tokens=rng.choice([3, 48, 512]),
-        pages=rng.choice([4, 5, 9]),
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize(("seed", "slots"), list(enumerate([0] * 8 + [1, 2, 3, 64] * 2)))
+def test_random_arrivals_reads_and_cancellations_change_no_answer_and_lose_no_page(seed, slots, drafts, tmp_path):
+    rng = random.Random(2 * seed + drafts)
+    engine, executor = start(
+        logits=copying(7) if drafts else logits_after,
+        drafting=cost() if drafts else None,
+        step_tokens=rng.choice([5, 48, 512]),
+        step_outputs=rng.choice([8, 128]),
+        pages=(pages := rng.choice([4, 5, 9])),
         slots=slots,
         cached_pages=rng.choice([0, 2, 9]),
+        keeps_latest=rng.random() < 0.5,
         snapshots=rng.choice([0, 1, 3, 9]),
         folder=CacheFolder(tmp_path, b"", rng.choice([300, 3000])) if seed % 3 == 0 else None,
     )
-    openings = [rng.choices(range(POISON), k=150)]
-    live = []
-    for turn in range(150):
-        if turn < 100 and rng.random() < 0.25:
-            opening = rng.choice(openings)[: rng.choice([0, 63, 64, 126, 128, 170])]
-            prompt = opening + rng.choices(range(POISON), k=rng.randint(not opening, 40))
-            count = rng.randint(1, 40)
-            live.append((submit(engine, prompt, count, turn, rng.random() < 0.9), alone(prompt, count, turn)))
-            openings.append(prompt + live[-1][1])
-        if rng.random() < 0.2:
-            step_with_an_interrupt(engine, rng.randint(1, 150))
-        if live:
-            request, expected = entry = rng.choice(live)
-            count = min(len(expected), rng.randint(0, 12))
-            assert read(engine, request, count) == expected[:count]
-            del expected[:count]
-            if not expected or rng.random() < 0.05:
-                request.cancel()
-                live.remove(entry)
-    for request, expected in live:
-        assert read(engine, request, len(expected)) == expected
-    assert_every_page_is_free(engine)
+    serve_at_random(engine, executor, rng)
+    done = engine.statistics()
+    assert done.preemptions or pages > 4
+    assert 0 < done.accepted_tokens < done.drafted_tokens or not drafts
+    chunks = [chunk for step in executor.steps for chunk in step]
+    assert all(chunk.start // PAGE_TOKENS == (chunk.start + chunk.drafted) // PAGE_TOKENS for chunk in chunks)
+
+
+@pytest.mark.parametrize("slots", [0, 8])
+def test_a_long_queue_takes_no_pages_and_is_not_searched_for_each_of_its_members(slots, monkeypatch):
+    engine, _ = start(step_tokens=512, pages=2000, slots=slots)
+    requests, looks = [submit(engine, [1, 2], 2) for _ in range(1000)], []
+    monkeypatch.setattr(scheduler, "_paused", lambda request: looks.append(request))
+    engine.advance(requests)
+    assert engine.statistics().held_pages == (slots or 128)
+    assert len(looks) < 200
+    assert [read(engine, request, 2) for request in requests] == [alone([1, 2], 2)] * 1000
 
 
 @pytest.mark.parametrize("slots", [0, 2])

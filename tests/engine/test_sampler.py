@@ -25,7 +25,7 @@ def expected_probabilities(logits, history, sampling):
 
 def draw(logits, history, sampling, count, isa=None):
     """Repeating the last token moves the position on, and leaves the set of penalised tokens as it is."""
-    sampler, tokens, drawn = Sampler(sampling, len(logits), isa), list(history), []
+    sampler, tokens, drawn = Sampler(sampling, len(logits), len(history), isa), list(history), []
     for _ in range(count):
         drawn.append(sampler.choose(logits, tokens))
         tokens.append(tokens[-1])
@@ -106,7 +106,7 @@ def test_logits_that_are_not_numbers_are_an_error(temperature, place, value):
 def test_presence_frequency_and_bias_follow_openais_formula_over_the_answer_alone(repetition):
     rng, bias = np.random.default_rng(0), {3: -100, 69: 1.5, 0: 0.25}
     sampling = Sampling(repetition, presence_penalty=0.7, frequency_penalty=0.3, logit_bias=bias, temperature=0)
-    sampler, tokens = Sampler(sampling, 70), list(range(0, 70, 2)) * 2
+    sampler, tokens = Sampler(sampling, 70, prompt_tokens=70), list(range(0, 70, 2)) * 2
     for _ in range(200):
         logits, counts = rng.standard_normal(70, np.float32), np.bincount(tokens[70:], minlength=70)
         penalize = logits_process.RepetitionPenaltyLogitsProcessor(float(repetition))
@@ -123,9 +123,10 @@ def test_a_mask_applies_before_the_cuts_and_may_have_any_length(words):
     logits, allowed = np.arange(70, dtype=np.float32) / 70, np.zeros(32 * words, bool)
     allowed[[0, 31, 32, 63]] = True
     allowed[70:] = True
-    mask, sampler = np.packbits(allowed, bitorder="little").view(np.int32)[None], Sampler(Sampling(top_k=3, seed=0), 70)
+    mask = np.packbits(allowed, bitorder="little").view(np.int32)[None]
+    sampler = Sampler(Sampling(top_k=3, seed=0), 70, 1)
     assert {sampler.choose(logits, [0] * position, mask) for position in range(1, 100)} == {31, 32, 63}
-    assert Sampler(Sampling(temperature=0), 70).choose(logits, [0], mask) == 63
+    assert Sampler(Sampling(temperature=0), 70, 1).choose(logits, [0], mask) == 63
     with pytest.raises(SkerryError, match="allows no next token"):
         sampler.choose(logits, [0], np.zeros(words, np.int32))
 

@@ -2,85 +2,33 @@
 
 import itertools
 import random
-from types import SimpleNamespace
 
 import pytest
 
-from skerry.cache.layout import PAGE_TOKENS
-from skerry.engine import Engine
-from skerry.engine.speculation.drafter import Drafter
 from skerry.engine.speculation.lookup import Lookup
 from skerry.executor import Chunk, Limits, PageTable, check_step
-from tests.engine.driving import alone, assert_every_page_is_free, read, step_with_an_interrupt, submit
-from tests.engine.hashing_executor import POISON, HashingExecutor, logits_after
+from tests.engine.driving import (
+    PERIOD,
+    alone,
+    assert_every_page_is_free,
+    copying,
+    cost,
+    read,
+    start,
+    step_with_an_interrupt,
+    submit,
+    text,
+)
 
-PERIOD = 23
-
-
-def copying(strength):
-    """A model that tends to repeat the token from PERIOD places back, and still depends on every token."""
-
-    def logits(tokens):
-        row = logits_after(tokens)
-        row[tokens[-min(PERIOD, len(tokens))]] += strength
-        return row
-
-    return logits
-
-
-def cost(share=1.0):
-    """Each row reads `share` of the weights."""
-    return SimpleNamespace(
-        weights=lambda rows: (1 - (1 - share) ** rows) / share, sequence=lambda _: 0, row=lambda _: 0.15, rollback=0
-    )
-
-
-def start(logits, step_cost, step_tokens=512, context=512, pages=8, slots=0, step_outputs=128):
-    executor = HashingExecutor(Limits(step_tokens, context, pages, slots, 99, False, 4, step_outputs))
-    executor.logits_after = logits
-    return Engine(executor, executor, drafter=Drafter(executor, executor.limits, step_cost)), executor
-
-
-def text(seed, length=2 * PERIOD):
-    return (random.Random(seed).sample(range(POISON), PERIOD) * 9)[:length]
-
-
-@pytest.mark.parametrize(("seed", "slots"), list(enumerate([0, 1, 3] * 3)))
-def test_random_arrivals_interrupts_and_cancellations_change_no_answer_and_lose_no_page(seed, slots):
-    rng, logits = random.Random(seed), copying(7)
-    engine, executor = start(logits, cost(), rng.choice([5, 512]), 256, rng.choice([4, 9]), slots, rng.choice([8, 128]))
-    openings, live = [text(seed, 120)], []
-    for turn in range(80):
-        if turn < 60 and rng.random() < 0.25:
-            prompt = rng.choice(openings)[: rng.choice([30, 63, 64, 128, 170, 200])]
-            count = rng.choice([rng.randint(1, 50), 256 - len(prompt)])
-            live.append((submit(engine, prompt, count, turn), alone(prompt, count, turn, logits)))
-            openings.append(prompt + live[-1][1])
-        if rng.random() < 0.2:
-            step_with_an_interrupt(engine, rng.randint(1, 400))
-        if live:
-            request, expected = entry = rng.choice(live)
-            count = min(len(expected), rng.randint(0, 40))
-            assert read(engine, request, count) == expected[:count]
-            del expected[:count]
-            if not expected or rng.random() < 0.05:
-                request.cancel()
-                live.remove(entry)
-    for request, expected in live:
-        assert read(engine, request, len(expected)) == expected
-        assert request.finished and not request.results
-    assert_every_page_is_free(engine)
-    assert 0 < engine.statistics().accepted_tokens < engine.statistics().drafted_tokens
-    drafts = [chunk for step in executor.steps for chunk in step if chunk.drafted]
-    assert all(chunk.start // PAGE_TOKENS == (chunk.start + chunk.drafted) // PAGE_TOKENS for chunk in drafts)
+ROOMY = {"step_tokens": 512, "context": 512}
 
 
 @pytest.mark.parametrize("slots", [0, 1])
 def test_an_interrupt_at_any_call_of_a_step_with_a_draft_is_harmless(slots):
     logits, prompt = copying(30), text(0, 60)
-    expected = alone(prompt, 8, logits_after=logits)
+    expected = alone(prompt, 8, logits=logits)
     for interrupt_at in itertools.count(1):
-        engine, executor = start(logits, cost(), slots=slots)
+        engine, executor = start(logits=logits, drafting=cost(), slots=slots, pages=8, **ROOMY)
         request = submit(engine, prompt, 8)
         first = read(engine, request, 1)
         interrupted = step_with_an_interrupt(engine, interrupt_at)
@@ -92,7 +40,7 @@ def test_an_interrupt_at_any_call_of_a_step_with_a_draft_is_harmless(slots):
 
 
 def statistics_of(strength, step_cost, sequences=1):
-    engine, _ = start(copying(strength), step_cost, pages=8 * sequences)
+    engine, _ = start(logits=copying(strength), drafting=step_cost, pages=8 * sequences, **ROOMY)
     requests = [submit(engine, text(seed), 400, seed) for seed in range(sequences)]
     while not all(request.finished for request in requests):
         engine.wait([request for request in requests if not request.finished])

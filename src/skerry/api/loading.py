@@ -12,7 +12,6 @@ from skerry.api.reformatting import changed_sizes, format_changes, reformatted
 from skerry.api.sources import Opened, open_with_options, warn_of
 from skerry.engine import Engine
 from skerry.engine.speculation.cost import StepCost
-from skerry.engine.speculation.drafter import Drafter
 from skerry.executor import TakesDrafts
 from skerry.layers.cache_format import with_cache_format
 from skerry.planning.placement import plan_limits
@@ -80,10 +79,10 @@ class Prepared:
             )
         if opened.device.memory or placement.pool_bytes:
             finish_compiling()
-        numbered, drafter = dumps.numbering(executor), None
+        numbered, drafting = dumps.numbering(executor), None
         if opened.speculate and numbered is executor and isinstance(executor, TakesDrafts):  # dumps show no guesses
-            drafter = Drafter(executor, executor.limits, StepCost(dumps.decoder, placement.pool_bytes))
-        return Model(Engine(numbered, memory, folder, drafter), self.text, self.vocabulary, placement, threads)
+            drafting = StepCost(dumps.decoder, placement.pool_bytes)
+        return Model(Engine(numbered, memory, folder, drafting), self.text, self.vocabulary, placement, threads)
 
 
 def prepare(model: Source, options: LoadOptions) -> Prepared:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from typing import Any, Self, Unpack
+from typing import Any, NoReturn, Self, Unpack
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from skerry.api.answering.chat import ChatCompletion, ChatStream
 from skerry.api.answering.chat_requests import Chats
 from skerry.api.answering.completion import Completion, Piece, Stream
 from skerry.api.answering.likelihood import Likelihood, Question, likelihoods
-from skerry.api.answering.options import GenerationOptions, Settings, check_options
+from skerry.api.answering.options import ChatOptions, GenerationOptions, Settings, check_options
 from skerry.api.answering.prompts import Ids, Messages, Prompts
 from skerry.api.capacity import BATCH_SEQUENCES
 from skerry.api.measuring.profiling import Profiler
@@ -21,7 +21,6 @@ from skerry.engine import Constraint, Engine, Generation, Sampler, Scoring, Stat
 from skerry.errors import SkerryError
 from skerry.planning.placement import Placement
 from skerry.text import Detokenizer, Text, Tokenizer
-from skerry.text.chat.turn import ToolChoice
 
 
 class Model:
@@ -42,6 +41,11 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise SkerryError(
+            "A model cannot be copied or sent to another process. Load it there, or share it between threads."
+        )
 
     def close(self) -> None:
         """Give back the model's threads and memory."""
@@ -100,9 +104,11 @@ class Model:
     def likelihoods(self, pairs: Iterable[tuple[str | Ids, Ids]]) -> list[Likelihood]:
         """For each prompt and the ids that continue it, their log probability. The pairs share steps."""
         questions = []
-        for prompt, continuation in pairs:
-            rest = self._prompts.valid_ids(continuation)
-            inputs = self._prompts.plain(self._prompts.plain(prompt) + rest[:-1])
+        for pair in pairs:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise SkerryError("likelihoods takes a list of pairs, each a prompt and the ids that continue it.")
+            prompt, rest = self._prompts.plain(pair[0]), self._prompts.valid_ids(pair[1])
+            inputs = self._prompts.plain(prompt + rest[:-1])
             questions.append(Question(inputs + rest[-1:], len(rest)))
         return likelihoods(self._engine, questions)
 
@@ -120,75 +126,36 @@ class Model:
     def generate(
         self, prompt: str | Ids, *, constraint: Constraint | None = None, **options: Unpack[GenerationOptions]
     ) -> Completion:
-        """Continue a text or a list of ids."""
-        return _complete(self.stream(prompt, constraint=constraint, **options))
+        """Continue a text or a list of ids.
+
+        The options are max_tokens, stop, seed, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
+        frequency_penalty, logit_bias, logprobs, ignore_eos, reuse_prefix and speculate.
+        """
+        return self.stream(prompt, constraint=constraint, **options).complete()
 
     def stream_chat(
-        self,
-        messages: Messages,
-        tools: Messages | None = None,
-        *,
-        tool_choice: ToolChoice | None = None,
-        response_format: Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
+        self, messages: Messages, tools: Messages | None = None, **options: Unpack[ChatOptions]
     ) -> ChatStream:
-        """The assistant's next turn."""
-        return self.chat_streams(
-            1,
-            messages,
-            tools,
-            tool_choice=tool_choice,
-            response_format=response_format,
-            parallel_tool_calls=parallel_tool_calls,
-            chat_template_kwargs=chat_template_kwargs,
-            **options,
-        )[0]
+        """The assistant's next turn, one piece for each token."""
+        return self.chat_streams(1, messages, tools, **options)[0]
 
     def chat_streams(
-        self,
-        n: int,
-        messages: Messages,
-        tools: Messages | None = None,
-        *,
-        tool_choice: ToolChoice | None = None,
-        response_format: Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
+        self, n: int, messages: Messages, tools: Messages | None = None, **options: Unpack[ChatOptions]
     ) -> list[ChatStream]:
         """As `streams`, for the assistant's next turn."""
-        settings = self._settings(options).for_answers(n)
-        turn = self._chats.open(
-            messages, tools, tool_choice, response_format, parallel_tool_calls, chat_template_kwargs, len(settings)
-        )
+        settings = self._settings(options, in_chat=True).for_answers(n)
+        turn = self._chats.open(messages, tools, options, len(settings))
         return [
             ChatStream(self._stream(list(turn.ids), own, constraint), parser)
             for own, (constraint, parser) in zip(settings, turn.answers, strict=True)
         ]
 
-    def chat(
-        self,
-        messages: Messages,
-        tools: Messages | None = None,
-        *,
-        tool_choice: ToolChoice | None = None,
-        response_format: Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
-    ) -> ChatCompletion:
-        """`stream_chat`, whole."""
-        return self.stream_chat(
-            messages,
-            tools,
-            tool_choice=tool_choice,
-            response_format=response_format,
-            parallel_tool_calls=parallel_tool_calls,
-            chat_template_kwargs=chat_template_kwargs,
-            **options,
-        ).complete()
+    def chat(self, messages: Messages, tools: Messages | None = None, **options: Unpack[ChatOptions]) -> ChatCompletion:
+        """The assistant's next turn.
+
+        Beside `generate`'s options it takes tool_choice, response_format, parallel_tool_calls and chat_template_kwargs.
+        """
+        return self.stream_chat(messages, tools, **options).complete()
 
     def count_chat_tokens(
         self,
@@ -246,9 +213,9 @@ class Model:
         """Times the operations of the steps that it watches. No other thread may use the model meanwhile."""
         return Profiler(self._engine)
 
-    def _settings(self, options: GenerationOptions) -> Settings:
+    def _settings(self, options: GenerationOptions, in_chat: bool = False) -> Settings:
         self._engine.check_open()
-        return check_options(options, self._text.sampling_defaults)
+        return check_options(options, self._text.sampling_defaults, in_chat)
 
     def _stream(self, ids: list[int], settings: Settings, constraint: Constraint | None = None) -> Stream:
         tokenizer = self.tokenizer if settings.stop else self._text.tokenizer
@@ -256,13 +223,8 @@ class Model:
         room = self.context - len(ids)
         most = room if settings.max_tokens is None else min(settings.max_tokens, room)
         end_tokens = frozenset() if settings.ignore_eos else self._text.end_tokens
-        sampler = Sampler(settings.sampling, self.vocabulary)
+        sampler = Sampler(settings.sampling, self.vocabulary, len(ids))
         request = Generation(
             ids, sampler, most, end_tokens, settings.reuse_prefix, constraint, settings.logprobs, settings.speculate
         )
         return Stream(self._engine, request, detokenizer)
-
-
-def _complete(stream: Stream) -> Completion:
-    with closing(stream):
-        return Completion.of(list(stream), stream.prompt_tokens, stream.cached_tokens)

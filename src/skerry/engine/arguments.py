@@ -5,7 +5,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
-from skerry.errors import SkerryError
+import numpy as np
+
+from skerry.errors import SkerryError, nearest
 
 _SIZE = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]+)?) ?(?P<prefix>[kmgt]?)(?P<unit>ib|b|)")
 
@@ -39,9 +41,9 @@ def byte_size(name: str, value: object) -> int:
 
 
 def check_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    if not (isinstance(value, Integral | np.bool_) and value in (0, 1)):
         raise SkerryError(f"{name} must be True or False, not {value!r}.")
-    return value
+    return bool(value)
 
 
 def check_choice(name: str, value: object, *choices: str) -> None:
@@ -52,7 +54,4 @@ def check_choice(name: str, value: object, *choices: str) -> None:
 def check_keywords(given: Iterable[str], known: Sequence[str]) -> None:
     for name in given:
         if name not in known:
-            from difflib import get_close_matches
-
-            nearest = get_close_matches(name, known, 1)
-            raise SkerryError(f"There is no option {name}. Use {', '.join(nearest or known)}.")
+            raise SkerryError(f"There is no option {name}. Use {nearest(name, known) or ', '.join(known)}.")

@@ -19,15 +19,14 @@ _TOKEN = Choice.names.index("token")
 
 
 class Chooser:
-    def __init__(self, team: Team | None) -> None:
-        self._team = team if team and team.threads > 1 else None
+    def __init__(self) -> None:
         self.generated = 0
         self.seconds = self.shared_seconds = 0.0  # in all, and of that with the team at work
 
-    def accept(self, step: Step, logits: np.ndarray) -> None:
+    def accept(self, step: Step, logits: np.ndarray, team: Team | None) -> None:
         """A request that cannot use its logits fails alone."""
         started = time.perf_counter()
-        chosen = self._choose_together(self._team, step, logits) if self._team and len(logits) > 1 else {}
+        chosen = self._choose_together(team, step, logits) if team and team.threads > 1 and len(logits) > 1 else {}
         row = 0
         for request, chunk in step:
             if chunk.outputs:

@@ -3,35 +3,40 @@
 import os
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 from skerry.cache.folder import Folder
 from skerry.engine.choosing import Chooser
 from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Request
 from skerry.engine.scheduler import Scheduler
+from skerry.engine.speculation.cost import StepCost
 from skerry.engine.speculation.drafter import Drafter
 from skerry.engine.statistics import Statistics
 from skerry.errors import SkerryError
-from skerry.executor import CacheMemory, Executor
+from skerry.executor import CacheMemory, Executor, TakesDrafts
+
+_LONGEST_WAIT = 0.5  # seconds; Ctrl-C in the stepper can lose its signal, and on Windows cannot end a wait
 
 
 class Engine:
     """Safe to call from several threads, whose requests then share steps. It trusts ids and lengths to be valid."""
 
     def __init__(
-        self, executor: Executor, memory: CacheMemory, folder: Folder | None = None, drafter: Drafter | None = None
+        self, executor: Executor, memory: CacheMemory, folder: Folder | None = None, drafting: StepCost | None = None
     ) -> None:
+        """`drafting` turns speculation on, for an executor that `TakesDrafts`."""
         self.limits = executor.limits
         self.scheduler = Scheduler(self.limits, Prefixes(self.limits, memory, folder))
-        self.chooser = Chooser(getattr(executor, "team", None))
-        self._drafter = drafter
+        self.chooser = Chooser()
+        self._drafter = Drafter(drafting) if drafting else None
         self._executor: Executor | None = executor
         self._unreleased: Executor | None = executor
         self._lock = threading.RLock()  # a signal handler may close the engine while its thread holds this
         self._step_ended = threading.Condition(self._lock)
         self._stepper: int | None = None  # the thread that is in a step
-        self._stepper_process = 0
+        self._in_step = threading.Lock()  # a flag that no interrupt can leave set, as one can `_stepper`
+        self._process = os.getpid()
         self._steps = self._computed = 0
 
     @property
@@ -43,10 +48,16 @@ class Engine:
         executor = self._executor
         if executor is None:
             raise SkerryError("This model is closed. Load it again to use it.")
+        if self._process != os.getpid():
+            raise SkerryError(
+                "This process was forked after the model was loaded, and does not have its threads. "
+                "Load the model in this process, or share it between threads."
+            )
         return executor
 
     def submit(self, request: Request[Any]) -> None:
         """The caller must `cancel` the request if it stops reading early."""
+        request.engine_id = id(self)
         self.scheduler.add(request)
 
     def wait(self, requests: Collection[Request[Any]]) -> None:
@@ -61,16 +72,17 @@ class Engine:
             if request.results or request.cancelled:
                 return True
         me = threading.get_ident()
+        if self._stepper == me and self._in_step.locked():
+            raise SkerryError("A constraint or a signal handler cannot run the model from within one of its steps.")
         try:
             with self._lock:
                 if self._stepper not in (None, me):
-                    if self._stepper_process != os.getpid():
-                        raise SkerryError("This process was forked while the model was generating. Load it again.")
-                    self._step_ended.wait()
+                    self._step_ended.wait(_LONGEST_WAIT)
                     return False
-                self._stepper_process, self._stepper = os.getpid(), me
+                self._stepper = me
             if self._executor:  # it may have been closed since the check
-                self._step(executor)
+                with self._in_step:
+                    self._step(executor)
             return False
         finally:
             if self._stepper == me:
@@ -102,19 +114,20 @@ class Engine:
     def close(self) -> None:
         """Waits for the step in progress, if any. Requests that are still open then fail."""
         self._executor = None
+        if self._process != os.getpid():  # its threads, its files and whoever holds its locks are the parent's
+            return
         if self._stepper == threading.get_ident():  # a signal handler; the step that it interrupted finishes the job
             return
         with self._lock:
-            while self._stepper is not None and self._stepper_process == os.getpid():
-                self._step_ended.wait()
+            while self._stepper is not None:
+                self._step_ended.wait(_LONGEST_WAIT)
             executor, self._unreleased = self._unreleased, None
-        if executor:
-            try:
-                if self._stepper is None:  # not a fork in the middle of a step
+            if executor:  # under the lock, so that no other `close` returns before this is done
+                try:
                     self._retire()
-            finally:
-                self.scheduler.tree.snapshots.clear()
-                executor.close()
+                finally:
+                    self.scheduler.tree.snapshots.clear()
+                    executor.close()
 
     def _retire(self) -> None:
         self.scheduler.retire()  # the last snapshots reach the disk
@@ -125,23 +138,20 @@ class Engine:
             if not step:
                 return
             if self._drafter:
-                step = self._drafter.extend(step)
+                step = self._drafter.extend(step, self.limits)
             if self.limits.slots:
                 for request, _ in step:
                     request.cached = 0  # a step that is cut short leaves recurrent state half updated
             logits = executor.run([chunk for _, chunk in step])
             self._steps += 1
-            self.chooser.accept(step, logits)
+            self.chooser.accept(step, logits, getattr(executor, "team", None))
             if self._drafter:
-                step = self._drafter.settle(step)
-            ended = False
+                step = self._drafter.settle(step, cast(TakesDrafts, executor))
             for request, chunk in step:
                 self._computed += len(chunk.tokens)
                 # Last, so that an interrupted chunk is computed again.
                 self.scheduler.computed(request, chunk.start + len(chunk.tokens))
-                if request.finished:
-                    ended = True
-            if ended:
+            if any(request.finished for request, _ in step):
                 self.scheduler.retire()
         except BaseException:
             self.scheduler.interrupted = True

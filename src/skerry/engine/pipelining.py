@@ -15,7 +15,6 @@ from skerry.engine.requests import Generation, Request
 from skerry.engine.sampler import Draw
 from skerry.engine.scheduler import Step
 from skerry.engine.speculation.cost import StepCost
-from skerry.engine.speculation.drafter import Drafter
 from skerry.errors import SkerryError
 from skerry.executor import CacheMemory, Chunk, Executor, Limits, TakesDrafts
 
@@ -74,26 +73,15 @@ class Pipeline(Executor, Protocol):
         """Raises `Unavailable` in an outage. After one it is another line, with an empty cache and other limits."""
 
 
-class _Verdict:
-    """Takes the drafter's word for whichever line is running."""
-
-    counts: Sequence[int] = ()
-
-    def keep_drafts(self, counts: Sequence[int]) -> None:
-        self.counts = counts
-
-
 class PipelinedEngine(Engine):
     """A chunk counts as computed once it is submitted, since whatever is submitted later runs after it in each stage.
 
     So a prompt's chunks follow each other down the line, and pages are shared, freed and reused as on one machine.
-    `drafting` turns speculation on.
     """
 
     def __init__(self, pipeline: Pipeline, drafting: StepCost | None = None) -> None:
-        line, self._pipeline, self._verdict = pipeline.line(), pipeline, _Verdict()
-        drafter = Drafter(self._verdict, line.limits, drafting) if drafting else None
-        super().__init__(pipeline, line.memory, line.folder, drafter)
+        line, self._pipeline = pipeline.line(), pipeline
+        super().__init__(pipeline, line.memory, line.folder, drafting)
         self._line: Line | None = line  # None while the accounts cannot be trusted
         self._flights: deque[tuple[Step, Any]] = deque()
 
@@ -128,8 +116,6 @@ class PipelinedEngine(Engine):
         self._flights.clear()
         line.restart()
         self.limits = line.limits
-        if self._drafter:
-            self._drafter.limits = line.limits
         self.scheduler.restart(line.limits, Prefixes(line.limits, line.memory, line.folder))
 
     def _fill(self, line: Line) -> None:
@@ -140,7 +126,7 @@ class PipelinedEngine(Engine):
                 line.flush()
                 return
             if self._drafter and line.takes_drafts and not flights and scheduler.requests == 1:
-                step = self._drafter.extend(step)
+                step = self._drafter.extend(step, line.limits)
             flights.append((step, line.submit([_order(request, chunk) for request, chunk in step])))
             for request, chunk in step:
                 request.awaited += chunk.outputs > 0
@@ -156,8 +142,7 @@ class PipelinedEngine(Engine):
                 rows = np.empty((len(answer), 0)) if isinstance(answer, list) else answer
                 self.chooser.give(request, chunk, rows, answer if isinstance(answer, list) else ())
         if self._drafter and _has_drafts(step):
-            self._account(*self._drafter.settle(step)[0])
-            line.keep_drafts(self._verdict.counts)
+            self._account(*self._drafter.settle(step, line)[0])
 
     def _account(self, request: Request[Any], chunk: Chunk) -> None:
         self._computed += len(chunk.tokens)

@@ -36,6 +36,7 @@ class Request(ABC, Generic[Result]):
     def __init__(self, tokens: list[int], shares_prefix: bool = False) -> None:
         self.tokens, self.prompt_tokens = tokens, len(tokens)
         self.shares_prefix = shares_prefix  # whether it starts from the prefix tree, and adds to it
+        self.engine_id = 0  # once it is submitted. A reference would keep a dropped model in memory
         self.watched = True  # whether someone sees each result as it comes
         self.results: deque[Result | SkerryError] = deque()
         self.finished = self.cancelled = self.poisoned = False
@@ -150,11 +151,14 @@ class Generation(Request[tuple[int, FinishReason | None, Logprobs | None]]):
                 self._constrained = None
                 constraint.advance(self.tokens[-1])
                 self._constrained = len(self.tokens)
-            return constraint.mask()
+            mask = constraint.mask()
         except SkerryError:
             raise
         except Exception as error:
             raise SkerryError(f"The constraint on the answer failed: {error!r}") from error
+        if mask is None or (isinstance(mask, np.ndarray) and mask.dtype in (np.int32, np.uint32)):
+            return mask
+        raise SkerryError("A constraint's mask must be None or a NumPy array of 32-bit words, with a bit for each id.")
 
 
 class Scoring(Request[np.ndarray]):

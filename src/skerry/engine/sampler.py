@@ -69,17 +69,16 @@ def _address_of(values: np.ndarray) -> int:
 class Sampler:
     """One sequence's sampler. A choice depends only on the logits, the tokens so far and the seed."""
 
-    def __init__(self, sampling: Sampling, vocabulary: int, isa: InstructionSet | None = None) -> None:
+    def __init__(
+        self, sampling: Sampling, vocabulary: int, prompt_tokens: int, isa: InstructionSet | None = None
+    ) -> None:
         self._kernel = sampling_kernel(isa)
         self._sampling, self._vocabulary = sampling, vocabulary
         self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else int(sampling.seed)
         self._history = array("i")
-        self._prompt_tokens: int | None = None
-        self._penalizes = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (
-            1,
-            0,
-            0,
-        )
+        self._prompt_tokens = prompt_tokens
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        self._penalizes = penalties != (1, 0, 0)
         self._takes_largest = sampling.temperature == 0 and not self._penalizes and not sampling.logit_bias
         biased = [whole_number("A token id in logit_bias", token, 0, vocabulary - 1) for token in sampling.logit_bias]
         self._biases = np.array(biased, np.int32), np.array(list(sampling.logit_bias.values()), np.float32)
@@ -101,12 +100,10 @@ class Sampler:
         self._address = self._settings.ctypes.data
 
     def choose(self, logits: np.ndarray, tokens: Sequence[int], mask: np.ndarray | None = None) -> int:
-        """The token to follow `tokens`: valid ids, which are the prompt at the first call and only grow after it.
+        """The token to follow `tokens`: valid ids, which only grow from one call to the next.
 
         `logits` is left as it is. `mask` is a `Constraint`'s.
         """
-        if self._prompt_tokens is None:
-            self._prompt_tokens = len(tokens)
         if self._takes_largest and mask is None:  # on cold caches, several times quicker than the kernel and its copy
             token = int(logits.argmax())  # the first NaN, if there is one
             if not math.isfinite(logits[token]):
@@ -131,8 +128,6 @@ class Sampler:
 
         With penalties there is only the first, since each of the others depends on the one before.
         """
-        if self._prompt_tokens is None:
-            self._prompt_tokens = len(tokens)
         history = self._history_of(tokens)
         return [
             (self._address, logits + row * stride, len(tokens) + row, self._prompt_tokens, history, 0)
@@ -141,8 +136,6 @@ class Sampler:
 
     def draw(self, tokens: list[int]) -> "Draw":
         """What `choose` would do after `tokens`, for another process."""
-        if self._prompt_tokens is None:
-            self._prompt_tokens = len(tokens)
         self._history_of(tokens)
         return Draw(self._seeded, self._prompt_tokens, len(tokens), self._history[:])
 
@@ -173,8 +166,8 @@ class Draw(NamedTuple):
 
     def tokens(self, logits: np.ndarray, draft: Sequence[int]) -> list[int]:
         """One for each row, up to the first that is not the draft's. None at all if one cannot be chosen."""
-        sampler, chosen = Sampler(self.sampling, logits.shape[1]), list[int]()
-        sampler._prompt_tokens, history = self.prompt_tokens, self.history[:]
+        sampler = Sampler(self.sampling, logits.shape[1], self.prompt_tokens)
+        chosen, history = list[int](), self.history[:]
         for row in logits:
             try:
                 token = sampler.choose(row, history or range(self.length + len(chosen)))

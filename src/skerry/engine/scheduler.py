@@ -8,7 +8,7 @@ from skerry.cache.pages import PagePool
 from skerry.engine.prefixes import Prefixes
 from skerry.engine.requests import Request
 from skerry.errors import SkerryError
-from skerry.executor import Chunk, Limits
+from skerry.executor import STEP_OUTPUTS, Chunk, Limits
 
 PROMPT_TOKENS_BESIDE_STREAMS = 128  # in a step that someone's next token waits for
 _MOST_CUTS = 4  # of a whole step's prompt tokens. Smaller pieces would read the experts too often
@@ -41,17 +41,10 @@ class Scheduler:
     def schedule(self, depth: int = 1, in_flight: int = 0) -> Step:
         """`depth` is how many steps can run at once, of which `in_flight` are taken."""
         self.retire()
-        while self._arrivals:
-            request = self._arrivals[0]
-            if not request.finished and request not in self._requests:
-                self._requests.append(request)
-            self._arrivals.popleft()
-        decoding, prompting = self._runnable()
-        rows, tokens, answering = (
-            min(self._limits.step_outputs, self._limits.step_tokens),
-            self._limits.step_tokens,
-            decoding,
-        )
+        self._admit()
+        decoding, prompting = self._runnable(most=depth * STEP_OUTPUTS)
+        tokens, answering = self._limits.step_tokens, decoding
+        rows = min(self._limits.step_outputs, tokens)
         if depth > 1:  # the work is cut evenly, so that every stage has some
             answering = decoding + [r for r in self._requests if r.awaited and r.cached == len(r.tokens)]
             rows = min(rows, -(-len(answering) // depth), -(-len(decoding) // (depth - in_flight)))
@@ -94,9 +87,7 @@ class Scheduler:
 
     def fail_all(self, error: SkerryError) -> None:
         """`restart` comes next."""
-        while self._arrivals:
-            self._requests.append(self._arrivals[0])
-            self._arrivals.popleft()
+        self._admit()
         for request in self._requests:
             if not request.finished:
                 request.fail(type(error)(*error.args))
@@ -117,18 +108,34 @@ class Scheduler:
         self.prefixes, self.tree, self.slots = prefixes, prefixes.tree, PagePool(limits.slots)
         self._limits, self._recurrent = limits, limits.slots > 0
 
-    def _runnable(self) -> tuple[list[Request[Any]], list[Request[Any]]]:
-        """Those with one token to compute and those with more, all with the pages that they need."""
+    def _admit(self) -> None:
+        """A request joins one queue before it leaves the other, so an interrupt can repeat it but not lose it."""
+        while self._arrivals:
+            request = self._arrivals[0]
+            if not request.finished and request not in self._requests[-1:]:
+                self._requests.append(request)
+            self._arrivals.popleft()
+
+    def _runnable(self, most: int) -> tuple[list[Request[Any]], list[Request[Any]]]:
+        """Those with one token to compute and those with more, all with the pages that they need.
+
+        Beyond the oldest `most`, no step could give them a token, so they take no pages and cost no time.
+        """
         decoding: list[Request[Any]] = []
         prompting: list[Request[Any]] = []
         under_way: set[bytes | None] = set()
         short_of_pages = False  # then younger requests would only take pages to lose them again
+        short_of_slots = False  # then younger ones would search for a slot in vain
         for request in self._requests:
-            if _paused(request) or (short_of_pages and not request.running):
+            if len(decoding) + len(prompting) == most:
+                break
+            needs_slot = self._recurrent and request.slot is None
+            if (needs_slot and short_of_slots) or (short_of_pages and not request.running) or _paused(request):
                 continue
             if request.awaited and not (request.running and _remaining(request)):
                 continue
-            if self._recurrent and request.slot is None and not self._seat(request):
+            if needs_slot and not self._seat(request):
+                short_of_slots = True
                 continue
             work = None
             if request.cached < request.answered:
@@ -165,13 +172,12 @@ class Scheduler:
     def _seat(self, request: Request[Any]) -> bool:
         """Find a slot, if need be that of a paused or a waiting request. Running ones will finish or pause."""
         if not self.slots.free:
-            younger = self._requests[self._requests.index(request) + 1 :]
-            idle = [other for other in self._requests if _paused(other)] + [
-                each for each in younger if not each.running
-            ]
-            if not (seated := [other for other in idle if other.slot is not None]):
+            seated = [other for other in self._requests if other.slot is not None or other is request]
+            younger = seated[seated.index(request) + 1 :]
+            idle = [other for other in seated if _paused(other)] + [other for other in younger if not other.running]
+            if not idle:
                 return False
-            self._preempt(min(seated, key=lambda other: other.cached))
+            self._preempt(min(idle, key=lambda other: other.cached))
         request.slot = self.slots.take(1)[0]
         return True
 
@@ -179,14 +185,15 @@ class Scheduler:
         """Find pages, if need be those of paused requests and then of younger ones."""
         if missing > self.tree.available:
             younger = self._requests[self._requests.index(request) + 1 :]
-            paused = [other for other in self._requests if _paused(other) and other is not request]
-            victims = dict.fromkeys(paused + younger[::-1])
+            paused = [other for other in self._requests if _paused(other)]
+            victims = dict.fromkeys(other for other in paused + younger[::-1] if other.pages)
             kept = set[int]().union(*(other.pages for other in self._requests if other not in victims))
             if missing > self._limits.pages - len(kept):
                 return False
             for victim in victims:
-                if missing > self.tree.available:
-                    self._preempt(victim)
+                if missing <= self.tree.available:
+                    break
+                self._preempt(victim)
         request.pages = request.pages + self.tree.take(missing)
         return True
 

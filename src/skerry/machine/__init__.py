@@ -11,7 +11,7 @@ from skerry.machine.files import (
 )
 from skerry.machine.memory import drop_code_pages, free_memory, memory_limit, reserve
 from skerry.machine.native import clock_function, has_nvidia_driver, yield_function
-from skerry.machine.processors import confined_to, default_threads, thread_homes
+from skerry.machine.processors import confined_to, default_threads, lock_that_survives_forks, thread_homes
 
 __all__ = [
     "DIRECT_ALIGNMENT",
@@ -22,6 +22,7 @@ __all__ = [
     "drop_code_pages",
     "free_memory",
     "has_nvidia_driver",
+    "lock_that_survives_forks",
     "make_private_folder",
     "memory_limit",
     "read_ahead",

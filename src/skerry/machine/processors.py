@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,3 +51,11 @@ def confined_to(cpus: frozenset[int]) -> Iterator[None]:
                 os.sched_setaffinity(0, cpus)
                 afterwards.callback(os.sched_setaffinity, 0, before)
         yield
+
+
+def lock_that_survives_forks() -> threading.Lock:
+    """A fork waits for it, or the child would inherit it held by a thread that it does not have. It is never freed."""
+    lock = threading.Lock()
+    if sys.platform != "win32":
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock

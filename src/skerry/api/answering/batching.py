@@ -23,32 +23,43 @@ class Batchable(Protocol):
 
 
 class Batch:
-    """Made by `Model.batch`. A stream leaves after its last piece or its error, or when any thread closes it."""
+    """Made by `Model.batch`, for one thread. A stream leaves after its last piece or its error, or when it is closed.
+
+    Any thread may close a stream.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._streams: list[Batchable] = []
+        self._streams: dict[Generation, Batchable] = {}
 
     def __len__(self) -> int:
-        return sum(not stream.ended for stream in self._streams)
+        return sum(not request.cancelled for request in self._streams)
+
+    def __bool__(self) -> bool:
+        return any(not request.cancelled for request in self._streams)
 
     def add(self, stream: Batchable) -> None:
         """One with `max_tokens=0` or a full context has `ended` already, and never gives a piece."""
-        self._streams.append(stream)
-        stream.start()
+        if not stream.ended:
+            stream.start()
+            if stream.request.engine_id != id(self._engine):
+                raise SkerryError("This stream belongs to another model. Give each model a batch of its own.")
+            self._streams[stream.request] = stream
 
     def step(self) -> list[tuple[Any, Any]]:
         """Run at most one step, and return each stream that got something, with its piece or its `SkerryError`.
 
         The list is empty after a step that only got part of the way through prompts.
         """
-        self._streams = [stream for stream in self._streams if not stream.ended]
+        for request in [request for request in self._streams if request.cancelled]:
+            del self._streams[request]
         if self._streams:
-            self._engine.advance([stream.request for stream in self._streams])
+            self._engine.advance(self._streams)
         results: list[tuple[Any, Any]] = []
-        for stream in self._streams:
+        for request in [request for request in self._streams if request.results]:
+            stream = self._streams[request]
             try:
-                while stream.request.results and not stream.ended:
+                while request.results and not stream.ended:
                     results.append((stream, next(stream)))
             except SkerryError as error:
                 results.append((stream, error))
@@ -58,5 +69,5 @@ class Batch:
 
     def close(self) -> None:
         """Close every stream."""
-        for stream in self._streams:
+        for stream in self._streams.values():
             stream.close()

@@ -4,12 +4,14 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from skerry.api.answering.options import ChatOptions
 from skerry.api.answering.prompts import Messages, Prompts
 from skerry.engine import Constraint
+from skerry.engine.arguments import check_flag
 from skerry.errors import SkerryError
 from skerry.text import Text
 from skerry.text.chat.parser import TurnParser
-from skerry.text.chat.turn import ToolChoice, Turn, check_tools, plan_turn
+from skerry.text.chat.turn import Turn, check_tools, plan_turn
 
 if TYPE_CHECKING:
     from skerry.text.chat.guidance import Guide
@@ -29,25 +31,16 @@ class Chats:
         self._guide: Guide | None = None
         self._making_guide = threading.Lock()
 
-    def open(
-        self,
-        messages: Messages,
-        tools: Messages | None,
-        tool_choice: ToolChoice | None,
-        response_format: Mapping[str, Any] | None,
-        parallel_tool_calls: bool,
-        variables: Mapping[str, Any] | None,
-        answers: int = 1,
-    ) -> OpenTurn:
-        if not isinstance(parallel_tool_calls, bool):
-            raise SkerryError(f"parallel_tool_calls must be True or False, not {parallel_tool_calls!r}.")
+    def open(self, messages: Messages, tools: Messages | None, options: ChatOptions, answers: int) -> OpenTurn:
+        tool_choice, parallel = options.get("tool_choice"), options.get("parallel_tool_calls")
+        parallel = parallel is None or check_flag("parallel_tool_calls", parallel)
         try:
             checked = check_tools(tools)
             shown = None if tool_choice == "none" else checked  # a model that sees them misspells its way to a call
-            ids = self._prompts.chat(messages, shown, variables)
+            ids = self._prompts.chat(messages, shown, options.get("chat_template_kwargs"))
             ending = self._text.require_tokenizer().decode(ids[-_ENDING:])
             source = self._text.require_template().source(checked)
-            turn = plan_turn(source, ending, checked, tool_choice, response_format, parallel_tool_calls)
+            turn = plan_turn(source, ending, checked, tool_choice, options.get("response_format"), parallel)
             constraints = [self._constraint(turn) if turn.constrained else None for _ in range(answers)]
             return OpenTurn(ids, [(constraint, TurnParser(turn)) for constraint in constraints])
         except RecursionError:

@@ -1,6 +1,7 @@
 """An answer, piece by piece and whole."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,7 +35,10 @@ class Completion:
 
 
 class Stream(Iterator[Piece]):
-    """One piece for each token. Work starts at the first read, and ends when the stream is closed or dropped."""
+    """One piece for each token. Work starts at the first read, and ends when the stream is closed or dropped.
+
+    One thread at a time reads it, and any may close it.
+    """
 
     def __init__(self, engine: Engine, request: Generation, detokenizer: Detokenizer | None) -> None:
         self._engine, self.request, self._detokenizer = engine, request, detokenizer
@@ -78,3 +82,8 @@ class Stream(Iterator[Piece]):
         self.request.cancel()
 
     __del__ = close
+
+    def complete(self) -> Completion:
+        """Read to the end."""
+        with closing(self):
+            return Completion.of(list(self), self.prompt_tokens, self.cached_tokens)

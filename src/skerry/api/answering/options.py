@@ -9,6 +9,7 @@ from skerry.engine import Sampling
 from skerry.engine.arguments import check_flag, check_keywords, whole_number
 from skerry.engine.logprobs import MOST_ALTERNATIVES
 from skerry.errors import SkerryError
+from skerry.text.chat.turn import ToolChoice
 
 _SAMPLING = tuple(field.name for field in fields(Sampling))
 
@@ -18,7 +19,7 @@ class GenerationOptions(TypedDict, total=False):
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
-    ignore_eos: bool
+    ignore_eos: bool | None
     reuse_prefix: bool | None  # False neither starts from the prefix cache nor adds to it
     speculate: bool | None  # False drafts nothing; the answer is the same
     seed: int | None
@@ -31,6 +32,15 @@ class GenerationOptions(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None  # how many alternatives to give with each token's log probability
+
+
+class ChatOptions(GenerationOptions, total=False):
+    """In OpenAI's forms; see docs/tools.md."""
+
+    tool_choice: ToolChoice | None
+    response_format: Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -50,8 +60,10 @@ class Settings:
         return [replace(self, sampling=replace(self.sampling, seed=int(seed) + index)) for index in range(count)]
 
 
-def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = MappingProxyType({})) -> Settings:
-    check_keywords(options, list(GenerationOptions.__annotations__))
+def check_options(
+    options: GenerationOptions, defaults: Mapping[str, Any] = MappingProxyType({}), in_chat: bool = False
+) -> Settings:
+    check_keywords(options, list((ChatOptions if in_chat else GenerationOptions).__annotations__))
     given: dict[str, Any] = {**defaults, **{name: value for name, value in options.items() if value is not None}}
     stop = given.get("stop", ())
     stop = tuple(stop) if isinstance(stop, list | tuple | set | frozenset) else (stop,)
@@ -61,8 +73,8 @@ def check_options(options: GenerationOptions, defaults: Mapping[str, Any] = Mapp
         Sampling(**{name: given[name] for name in _SAMPLING if name in given}),
         whole_number("max_tokens", given["max_tokens"], 0) if "max_tokens" in given else None,
         stop,
-        bool(given.get("ignore_eos")),
+        check_flag("ignore_eos", given.get("ignore_eos", False)),
         whole_number("logprobs", given["logprobs"], 0, MOST_ALTERNATIVES) if "logprobs" in given else None,
-        bool(given.get("reuse_prefix", True)),
+        check_flag("reuse_prefix", given.get("reuse_prefix", True)),
         check_flag("speculate", given.get("speculate", True)),
     )

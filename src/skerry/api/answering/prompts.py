@@ -56,7 +56,7 @@ class Prompts:
             try:
                 encoded.append(self.plain(prompt))
             except SkerryError as error:
-                raise SkerryError(f"prompts[{index}]: {error}") from None
+                raise type(error)(f"prompts[{index}]: {error}") from None
         return encoded
 
     def valid_ids(self, given: Ids) -> list[int]:

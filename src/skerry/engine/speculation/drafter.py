@@ -26,11 +26,11 @@ class Drafter:
     recurrent state is copied for the prefix cache.
     """
 
-    def __init__(self, executor: TakesDrafts, limits: Limits, cost: StepCost) -> None:
-        self._executor, self.limits, self._cost = executor, limits, cost
+    def __init__(self, cost: StepCost) -> None:
+        self._cost = cost
         self.drafted = self.accepted = 0
 
-    def extend(self, step: Step) -> Step:
+    def extend(self, step: Step, limits: Limits) -> Step:
         offers: list[_Offer] = []
         lookups: dict[int, Lookup] = {}
         for index, (request, chunk) in enumerate(step):
@@ -42,13 +42,13 @@ class Drafter:
                     offers.append(_Offer(chance, index))
         if not offers:
             return step
-        for index, count in Counter(offer.chunk for offer in self._worthwhile(step, offers)).items():
+        for index, count in Counter(offer.chunk for offer in self._worthwhile(step, offers, limits)).items():
             request, chunk = step[index]
             tokens = [*chunk.tokens, *lookups[index].draft(count)]
             step[index] = request, replace(chunk, tokens=tokens, outputs=len(tokens), drafted=count)
         return step
 
-    def settle(self, step: Step) -> Step:
+    def settle(self, step: Step, executor: TakesDrafts) -> Step:
         """Once the requests have taken their tokens. Gives the step as if only the right ones had been drafted."""
         if not (drafted := sum(chunk.drafted for _, chunk in step)):
             return step
@@ -56,16 +56,16 @@ class Drafter:
             max(len(request.tokens) - chunk.start - 2, 0) if chunk.drafted else 0  # its newest token is not computed
             for request, chunk in step
         ]
-        self._executor.keep_drafts(kept)
+        executor.keep_drafts(kept)
         self.drafted, self.accepted = self.drafted + drafted, self.accepted + sum(kept)
         return [
             (request, replace(chunk, tokens=chunk.tokens[: 1 + count]) if chunk.drafted else chunk)
             for (request, chunk), count in zip(step, kept, strict=True)
         ]
 
-    def _worthwhile(self, step: Step, offers: list[_Offer]) -> list[_Offer]:
+    def _worthwhile(self, step: Step, offers: list[_Offer], limits: Limits) -> list[_Offer]:
         """The likeliest first, which keeps each draft's own order. Later rows cost less, so none is given up early."""
-        cost, limits, chunks = self._cost, self.limits, [chunk for _, chunk in step]
+        cost, chunks = self._cost, [chunk for _, chunk in step]
         rows, outputs = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.outputs for chunk in chunks)
         room = min(limits.step_tokens - rows, limits.step_outputs - outputs, STEP_DRAFTS)
         offers = sorted(offers, key=lambda offer: -offer.chance)[: max(room, 0)]

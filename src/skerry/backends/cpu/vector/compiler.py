@@ -5,7 +5,6 @@ import ctypes
 import functools
 import hashlib
 import inspect
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
@@ -18,6 +17,7 @@ from skerry.backends.cpu.vector.instruction_sets import InstructionSet, host_arc
 from skerry.backends.cpu.vector.kernel import ARGUMENTS, SYMBOL, Kernel
 from skerry.backends.cpu.vector.memory import as_word
 from skerry.disk_cache import cache_folder, source_digest
+from skerry.machine import lock_that_survives_forks
 
 Parameters = ParamSpec("Parameters")
 _SHARED_SOURCES = (
@@ -29,7 +29,7 @@ _SHARED_SOURCES = (
 )  # all that a generator may draw on beyond its own folder
 _CALLABLE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * ARGUMENTS)
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_LLVM_LOCK = threading.Lock()  # LLVM's default context serves one thread at a time
+_LLVM_LOCK = lock_that_survives_forks()  # LLVM's default context serves one thread at a time
 
 
 class Native:
