@@ -92,5 +92,5 @@ class NodeHost:
     def _devices(self) -> Devices:
         """Nodes on one machine share what is free."""
         devices, node = self._opened.device, self._node
-        free = max(free_memory() - int(_RAYS_MARGIN * (memory_limit() or 0)), 0) // node.on_machine
+        free = max(free_memory() - int(_RAYS_MARGIN * memory_limit()), 0) // node.on_machine
         return replace(devices, memory=min(free if devices.memory is None else devices.memory, node.memory or 1 << 62))

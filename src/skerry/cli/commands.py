@@ -35,10 +35,11 @@ class _Command(TyperCommand):
 
 def run_command() -> None:
     """Typer itself turns Ctrl-C into status 130, and a closed pipe into a quiet exit."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Windows would give a file or a pipe its code page, and CRLF
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace", newline="\n")
     try:
-        app(prog_name="skerry")
+        app(prog_name="skerry", windows_expand_args=False)  # or a prompt's *, ~ and $NAME would be replaced
     except (skerry.SkerryError, OSError) as error:
         note(f"Error: {error}")
         sys.exit(1)

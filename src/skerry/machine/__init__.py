@@ -11,7 +11,13 @@ from skerry.machine.files import (
 )
 from skerry.machine.memory import drop_code_pages, free_memory, memory_limit, reserve
 from skerry.machine.native import clock_function, has_nvidia_driver, yield_function
-from skerry.machine.processors import confined_to, default_threads, lock_that_survives_forks, thread_homes
+from skerry.machine.processors import (
+    confined_to,
+    default_threads,
+    has_arm_dot_products,
+    lock_that_survives_forks,
+    thread_homes,
+)
 
 __all__ = [
     "DIRECT_ALIGNMENT",
@@ -21,6 +27,7 @@ __all__ = [
     "default_threads",
     "drop_code_pages",
     "free_memory",
+    "has_arm_dot_products",
     "has_nvidia_driver",
     "lock_that_survives_forks",
     "make_private_folder",

@@ -1,11 +1,12 @@
 """The text files in which Linux describes the machine. Other systems lack them, and so they read as empty."""
 
+import os
 from pathlib import Path
 
 
 def words_in(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes()).split()
     except OSError:
         return []
 

@@ -22,23 +22,33 @@ def _memory_limits(group: Path) -> list[int]:
     return [int(word) for name in names for word in words_in(group / name) if word.isdigit()]
 
 
-def memory_limit(root: Path = Path("/")) -> int | None:
-    """Bytes of RAM that the process may use: the machine's, or a container's limit. None where the system won't say."""
+def _total_and_free(root: Path) -> tuple[int, int]:
+    """Of the whole machine's RAM."""
     if sys.platform == "win32":
-        return None
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    return min(limits + [limit for group in control_groups(root, "memory") for limit in _memory_limits(group)])
+        # Windows promises no more than RAM and the page file hold, and counts what `reserve` gives as promised.
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.CDLL("kernel32").GlobalMemoryStatusEx(status)
+        _, total, unused, _, unpromised, *_ = status
+        return total, min(unused, unpromised)
+    words = words_in(root / "proc/meminfo")
+    if "MemAvailable:" in words:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return total, int(words[words.index("MemAvailable:") + 1]) << 10
+    import psutil  # slow to import
+
+    memory = psutil.virtual_memory()
+    return memory.total, memory.available
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """Bytes of RAM that the process may use: the machine's, or a container's limit."""
+    total, _ = _total_and_free(root)
+    return min([total, *(limit for group in control_groups(root, "memory") for limit in _memory_limits(group))])
 
 
 def free_memory(root: Path = Path("/")) -> int:
     """Bytes of RAM that the process could still take without swapping. Cached files count as free."""
-    system = words_in(root / "proc/meminfo")
-    if "MemAvailable:" in system:
-        free = [int(system[system.index("MemAvailable:") + 1]) << 10]
-    else:
-        import psutil  # slow to import, and blind to containers
-
-        free = [psutil.virtual_memory().available]
+    free = [_total_and_free(root)[1]]
     for group in control_groups(root, "memory"):
         used = words_in(group / "memory.current") + words_in(group / "memory.usage_in_bytes")
         words = words_in(group / "memory.stat")

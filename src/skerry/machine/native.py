@@ -9,14 +9,16 @@ _NVIDIA_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 
 def yield_function() -> int:
     """The address of the native function that hands the processor to another thread."""
-    library, name = ("kernel32", "SwitchToThread") if sys.platform == "win32" else (None, "sched_yield")
-    return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+    return _address("kernel32", "SwitchToThread") if sys.platform == "win32" else _address(None, "sched_yield")
 
 
 def clock_function() -> int:
-    """The address of C's `timespec_get`."""
-    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-    return ctypes.cast(library["timespec_get"], ctypes.c_void_p).value or 0
+    """The address of C's `timespec_get`, which Windows exports under another name."""
+    return _address("ucrtbase", "_timespec64_get") if sys.platform == "win32" else _address(None, "timespec_get")
+
+
+def _address(library: str | None, function: str) -> int:
+    return ctypes.cast(ctypes.CDLL(library)[function], ctypes.c_void_p).value or 0
 
 
 def has_nvidia_driver() -> bool:

@@ -1,6 +1,7 @@
-"""How many threads to run, and where."""
+"""What the processors can do, how many threads to run, and where."""
 
 import contextlib
+import ctypes
 import math
 import os
 import sys
@@ -10,12 +11,42 @@ from pathlib import Path
 
 from skerry.machine.linux import control_groups, words_in
 
+_LINUX_HWCAP, _LINUX_DOT_PRODUCTS = 16, 1 << 20  # AT_HWCAP and HWCAP_ASIMDDP
+_WINDOWS_DOT_PRODUCTS = 43  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+
+
+def has_arm_dot_products() -> bool:
+    """For an Arm processor. LLVM does not look for them on every system, and older NumPy does not report them."""
+    if sys.platform == "darwin":
+        return True  # as all of Apple's have
+    elif sys.platform == "win32":
+        return bool(ctypes.CDLL("kernel32").IsProcessorFeaturePresent(_WINDOWS_DOT_PRODUCTS))
+    else:
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_LINUX_HWCAP)) & _LINUX_DOT_PRODUCTS)
+
+
+def _cores(root: Path) -> int:
+    if sys.platform == "linux":
+        cpus = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}/topology" for cpu in os.sched_getaffinity(0)}
+        return len({tuple(words_in(topology / "thread_siblings_list")) or cpu for cpu, topology in cpus.items()})
+    import psutil  # slow to import, and blind to affinity
+
+    return _apples_fast_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def _apples_fast_cores() -> int:
+    """0 elsewhere. The efficiency cores are several times slower, and every stage would wait for their last items."""
+    cores = ctypes.c_int(0)
+    if sys.platform == "darwin":
+        size = ctypes.c_size_t(ctypes.sizeof(cores))
+        name = b"hw.perflevel0.physicalcpu"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(cores), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return cores.value
+
 
 def default_threads(root: Path = Path("/")) -> int:
     """The physical cores that the process may run on, or fewer under a container's CPU quota."""
-    cpus = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-    topology = root / "sys/devices/system/cpu"
-    threads = len({tuple(words_in(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})
+    threads = _cores(root)
     for group in control_groups(root, "cpu"):
         quota = words_in(group / "cpu.max") or words_in(group / "cpu.cfs_quota_us") + words_in(
             group / "cpu.cfs_period_us"

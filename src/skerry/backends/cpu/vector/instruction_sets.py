@@ -6,13 +6,13 @@ from types import MappingProxyType
 from typing import Literal
 
 import llvmlite.binding as llvm
-import numpy as np
 from llvmlite import ir
 
 from skerry.backends.cpu.vector.kernel import Kernel
 from skerry.backends.cpu.vector.types import i8, i16, i32, u8, u16
 from skerry.backends.cpu.vector.values import Value, where
 from skerry.errors import SkerryError
+from skerry.machine import has_arm_dot_products
 
 
 @dataclass(frozen=True)
@@ -183,8 +183,7 @@ def host_architecture() -> str:
 def _host_features() -> set[str]:
     if host_architecture() == "x86_64":
         return {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
-    extensions = np.show_config("dicts")["SIMD Extensions"]  # LLVM does not look for Arm's dot products
-    return {"neon", "dotprod"} if "ASIMDDP" in (*extensions["baseline"], *extensions.get("found", ())) else set()
+    return {"neon", "dotprod"} if host_architecture() == "aarch64" and has_arm_dot_products() else set()
 
 
 def runnable() -> list[InstructionSet]:
