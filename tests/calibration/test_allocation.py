@@ -1,7 +1,6 @@
 import itertools
 import re
 
-import gguf
 import numpy as np
 import pytest
 
@@ -9,11 +8,12 @@ from skerry import SkerryError
 from skerry.api.inspection import inspect
 from skerry.quantization.allocation.budget import best_choices
 from tests.calibration.support import divergence, quantize
+from tests.quantization.models import tensors_in
 from tests.tiny import save_tiny
 
 
 def formats_in(path):
-    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    return {name: format for name, (format, _) in tensors_in(path).items()}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -40,8 +40,7 @@ def test_a_measured_mix_fills_its_size_and_beats_the_named_one_and_its_rules_giv
     assert 0.99 * named.size < mixed.size == mixed.path.stat().st_size <= named.size
     assert divergence(reference, mixed.path) < 0.9 * divergence(reference, named.path)
     again = quantize(folder, tmp_path / "again.gguf", rules=tmp_path / "mix.yaml")
-    for ours, theirs in zip(*(gguf.GGUFReader(each.path).tensors for each in (mixed, again)), strict=True):
-        assert (ours.name, ours.data.tobytes()) == (theirs.name, theirs.data.tobytes())
+    assert tensors_in(again.path) == tensors_in(mixed.path)
     read = inspect(mixed.path).bytes_read_per_token
     assert mixed.bytes_read_per_token == pytest.approx(read, rel=1e-3)
 

@@ -1,4 +1,5 @@
 import shutil
+import weakref
 
 import gguf
 import numpy as np
@@ -7,11 +8,11 @@ import pytest
 import skerry
 from skerry import SkerryError
 from skerry.quantization import pipeline, tuning, work
-from skerry.quantization.calibration import gathering
+from skerry.quantization.calibration import gathering, knowledge, probes, statistics
 from skerry.quantization.method import EFFORTS
 from skerry.quantization.rounding import stage
 from tests.calibration.support import divergence, quantize, spy
-from tests.quantization.models import copy_with_value
+from tests.quantization.models import copy_with_value, damage, tensors_in
 from tests.quantization.test_importance import write_gguf
 
 
@@ -42,10 +43,18 @@ def test_tuning_that_raises_the_whole_models_divergence_is_dropped(structured, t
 
     monkeypatch.setattr(tuning, "tune", spoil)
     made = [quantize(structured[0], tmp_path / each, scheme="Q4_0", effort=each) for each in EFFORTS[1:]]
-    for ours, theirs in zip(*(gguf.GGUFReader(each.path).tensors for each in made), strict=True):
-        assert ours.data.tobytes() == theirs.data.tobytes()
+    assert tensors_in(made[0].path) == tensors_in(made[1].path)
     assert made[0].divergence == made[1].divergence
     assert "Tuning did not lower" in caplog.text
+
+
+def test_the_text_of_the_closing_figure_has_no_say_in_keeping_the_tuning(structured, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "tune", lambda decoder, start, *rest: start)
+    measured = spy(monkeypatch, pipeline, "measure")
+    made = quantize(structured[0], tmp_path / "out", scheme="Q4_0", effort="tuned")
+    (_, compared, judged, *_), (_, closing, held_out, *_) = measured
+    assert (len(compared), len(closing), made.divergence.tokens) == (2, 1, sum(map(len, held_out)))
+    assert not any(sequence in judged for sequence in held_out)
 
 
 def test_a_gguf_file_records_how_much_each_expert_was_used(structured, tmp_path):
@@ -98,13 +107,14 @@ def test_interrupted_runs_resume_and_give_the_bytes_of_any_other_number_of_threa
     out, other = tmp_path / "out.gguf", shutil.copytree(own_copy, tmp_path / "source" / "other" / "model")
     whole = quantize(other, tmp_path / "source" / "whole.gguf", bits=5.5, threads=1).path.read_bytes()
     stages = spy(monkeypatch, gathering, "MomentSums", fail_at=3)
+    probed = spy(monkeypatch, probes._Probes, "advance", fail_at=3)
     kept = spy(monkeypatch, work.Work, "keep", fail_at=10, error=OSError(28, "No space left on device"))
-    for stop in (pytest.raises(KeyboardInterrupt), pytest.raises(SkerryError, match="No space left")):
+    for stop in (*map(pytest.raises, [KeyboardInterrupt] * 2), pytest.raises(SkerryError, match="No space left")):
         with stop:
             quantize(own_copy, out, bits=5.5)
         assert not out.exists()
     quantize(own_copy, out, bits=5.5, threads=3)
-    assert (len(stages), len(kept)) == (4 + 1, 15 + 1)  # each once, and the one that failed
+    assert (len(stages), len(probed), len(kept)) == (4 + 1, 3 + 1, 15 + 1)  # each once, and the one that failed
     assert out.read_bytes() == whole
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.gguf", "source"]
 
@@ -130,6 +140,61 @@ def test_statistics_serve_a_second_size_but_never_once_stale_or_damaged(own_copy
     assert again
     assert other != first
     assert len([each for each in path.parents[1].iterdir() if each.is_dir()]) == 1
+
+
+def test_statistics_are_read_once_and_damage_that_shows_in_use_is_mended_next(own_copy, tmp_path, monkeypatch):
+    checked, found = spy(monkeypatch, statistics, "is_intact"), spy(monkeypatch, pipeline, "Knowledge")
+
+    def run():
+        return quantize(own_copy, tmp_path / "out", force=True, calibration_tokens=256, scheme="Q4_0").path.read_bytes()
+
+    first = run()
+    assert (run(), checked) == (first, [])
+    damage(found[0][0].folder / "moments-1.npz")
+    with pytest.raises(SkerryError, match=r"moments-1\.npz is damaged\. Run the same command again"):
+        run()
+    assert run() == first
+
+
+def test_brief_runs_leave_the_full_statistics(own_copy, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "_BRIEF_TOKENS", 256)
+    matrix = write_gguf(tmp_path / "matrix", {"blk.1.attn_q.weight": ([np.full(192, 2)], [1])})
+    stages, counts = spy(monkeypatch, gathering, "MomentSums"), []
+    for options in ({"scheme": "Q4_0"}, {"bits": 6, "effort": "fast"}, {"calibration": matrix}, {"scheme": "Q8_0"}):
+        quantize(own_copy, tmp_path / "out", force=True, calibration_tokens=512, **options)
+        counts.append(len(stages))
+    assert counts == [4, 8, 8, 8]
+
+
+def test_only_a_size_probes_every_weight_and_no_output_depends_on_the_runs_before(own_copy, tmp_path, monkeypatch):
+    probed, stages = spy(monkeypatch, probes, "probe_format"), spy(monkeypatch, gathering, "MomentSums")
+
+    def run(**options):
+        probed.clear()
+        made = quantize(own_copy, tmp_path / "out", force=True, calibration_tokens=256, **options)
+        return [weight.gguf_name for (weight,) in probed], made.path.read_bytes()
+
+    names, named = run(scheme="Q4_0")
+    assert names == ["token_embd.weight"] * 2  # which is the head too
+    assert len(run(bits=6)[0]) == 2 + 2 * 7
+    assert run(scheme="Q4_0") == ([], named)
+    assert len(stages) == 4
+
+
+def test_experts_take_turns_where_memory_holds_only_one_metric(structured, tmp_path, monkeypatch):
+    metric, alive, counts = knowledge.Matrices.metric, weakref.WeakSet(), []
+
+    def counting(self, weight, matrix):
+        made = metric(self, weight, matrix)
+        if weight.role == "expert":
+            alive.add(made)
+            counts.append(len(alive))
+        return made
+
+    monkeypatch.setattr(knowledge.Matrices, "metric", counting)
+    monkeypatch.setattr(stage, "free_memory", lambda: 0)
+    quantize(structured[0], tmp_path / "out", scheme="Q4_0", threads=4)
+    assert set(counts) == {1}
 
 
 def test_statistics_that_are_deleted_during_a_run_are_named_and_made_again(own_copy, tmp_path, monkeypatch):

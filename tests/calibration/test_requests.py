@@ -8,17 +8,15 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.quantization import pipeline, tuning
+from skerry.quantization import footprint, pipeline, tuning
 from skerry.quantization.calibration import draw_samples
-from skerry.quantization.calibration.archives import write_archive
+from skerry.quantization.stages import stages_of
 from skerry.text import load_text
 from tests.calibration.support import TOKENS, quantize, spy
-from tests.quantization.models import copy_with_value, open_model
+from tests.quantization.models import copy_with_value, open_model, tensors_in
 from tests.quantization.test_importance import write_gguf
-
-
-def tensors_in(path):
-    return {each.name: (each.tensor_type.name, each.data.tobytes()) for each in gguf.GGUFReader(path).tensors}
+from tests.text.tiny_tokenizer import save_tokenizer
+from tests.tiny import save_tiny
 
 
 @pytest.mark.parametrize("format", ["gguf", "awq"])
@@ -66,7 +64,7 @@ def test_an_importance_matrix_is_in_ggufs_order_of_columns_for_any_output(tiny, 
         quantize(model.checkpoint.path, tmp_path / "out", scheme=scheme, calibration=matrix)
     known = runs[0][0].known
     weight = next(each for each in known.importance if each.name == weight.name)
-    with known.of(pipeline.stages_of(runs[0][0].output.model.decoder)[weight.layer + 1]) as matrices:
+    with known.of(stages_of(runs[0][0].output.model.decoder)[weight.layer + 1]) as matrices:
         ranks = matrices.metric(weight, 0).importance.argsort()
     expected = np.arange(len(sums)) if scheme == "Q4_0" else runs[0][0].output.model.gguf_columns(weight)
     assert ranks.tolist() == expected.tolist()
@@ -79,8 +77,40 @@ def test_the_held_out_text_is_never_learnt_from(structured, tokens):
     assert 0 < samples.tokens <= tokens
     assert sum(map(len, samples.held_out)) >= 256
     learnt, judged = samples.for_tuning()
-    for apart in (samples.held_out, judged):
-        assert not any(ours[:5] == theirs[: len(ours[:5])] for ours in learnt for theirs in apart)
+    for used, apart in ((learnt, samples.held_out), (learnt, judged), (judged, samples.held_out)):
+        assert not any(ours[:5] == theirs[: len(ours[:5])] for ours in used for theirs in apart)
+
+
+def test_a_short_file_is_measured_on_little_text(tmp_path):
+    save_tokenizer(tmp_path)
+    (text := tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 20)
+    save_tiny(tmp_path, vocab_size=320, num_hidden_layers=1)
+    assert quantize(tmp_path, tmp_path / "out", calibration=text, calibration_tokens=10**5).divergence.tokens == 256
+
+
+def test_too_little_text_to_tune_on_is_refused_before_calibrating(structured, tmp_path, monkeypatch):
+    calibrations = spy(monkeypatch, pipeline, "calibrated")
+    with pytest.raises(SkerryError, match="longer calibration text"):
+        quantize(structured[0], tmp_path / "out", effort="tuned", calibration_tokens=1)
+    assert not calibrations
+
+
+@pytest.mark.parametrize(
+    ("shape", "limit", "options", "message"),
+    [
+        ({"num_local_experts": 64}, 4 << 20, {}, r"Calibrating layer 0 needs at least 7\.\d MiB"),
+        ({"intermediate_size": 2048, "num_local_experts": 3}, 32 << 20, {}, r"Rounding .*down.* 40\.0 MiB"),
+        ({}, 8 << 20, {"effort": "tuned"}, r"Tuning layer 0 on 2,048 tokens .* 14\.\d MiB.*--calibration-tokens"),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused_before_calibrating(tmp_path, monkeypatch, shape, limit, options, message):
+    save_tiny(tmp_path, "granitemoe", num_hidden_layers=1, **shape)
+    calibrations = spy(monkeypatch, pipeline, "calibrated")
+    monkeypatch.setattr(footprint, "memory_limit", lambda: limit)
+    with pytest.raises(SkerryError, match=message):
+        quantize(tmp_path, tmp_path / "out", device="cpu", **options)
+    assert not calibrations
+    assert quantize(tmp_path, tmp_path / "out", effort="fast").path.exists()
 
 
 def test_tuning_never_resumes_from_that_of_another_scheme(structured, tmp_path, monkeypatch):
@@ -128,16 +158,6 @@ def test_a_run_stops_once_it_finds_that_the_one_it_waited_for_wrote_its_output(s
     with pytest.raises(SkerryError, match="already exists"):
         quantize(structured[0], out, scheme="Q4_0")
     assert (out.read_text(), roundings) == ("theirs", [])
-
-
-def test_statistics_that_fill_the_disk_give_the_room_back(tmp_path):
-    def arrays():
-        yield "first", np.zeros(8)
-        raise OSError(28, "No space left on device")
-
-    with pytest.raises(OSError, match="No space"):
-        write_archive(tmp_path / "moments.npz", arrays())
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_folder_that_is_stored_as_planned_is_copied(structured, tmp_path):

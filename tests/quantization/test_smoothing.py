@@ -17,7 +17,7 @@ def uneven_peaks(weight):
 
 def smoothed_for(output, rules=()):
     plan = output.plan(rules)
-    return plan, smoothed(output.model, {w for w, f in plan.items() if isinstance(f, GroupedScheme)}, uneven_peaks)
+    return plan, smoothed(output.model, {w: uneven_peaks(w) for w in plan if isinstance(plan[w], GroupedScheme)})
 
 
 @pytest.mark.parametrize("variant", ARCHITECTURES)
@@ -49,7 +49,7 @@ def test_a_folder_holds_what_smoothing_changed(tiny, tmp_path, variant):
 def test_inputs_and_columns_end_up_equally_uneven(tiny):
     model = load(tiny("llama").folder)
     down = model.decoder.blocks[0].feedforward.projections.down.weight
-    smoothing = smoothed(model, {down}, uneven_peaks)
+    smoothing = smoothed(model, {down: uneven_peaks(down)})
     ratios = (uneven_peaks(down) / smoothing.factors[down] / abs(smoothing.weights[down].floats()).max(0))[1:]
     np.testing.assert_allclose(ratios, ratios[0], 1e-4)
     assert {weight.name.split(".")[-2] for weight in smoothing.weights} == {"up_proj", "down_proj"}

@@ -7,12 +7,13 @@ import torch
 
 from skerry.errors import SkerryError
 from skerry.formats import F16
-from skerry.quantization.tuning import block, tune
+from skerry.quantization.tuning import block, journal, tune
 from skerry.quantization.tuning.matrices import Matrices
 from skerry.quantization.tuning.ops import GroupedOps
 from tests.blocks import act_order
 from tests.models import conftest
 from tests.models.running import load
+from tests.quantization.models import damage
 from tests.quantization.tuning_support import divergence, holding, rounded_plainly, stored
 
 tiny = conftest.tiny
@@ -53,20 +54,20 @@ def test_the_seed_decides_the_bytes(granite, tmp_path):
 @pytest.mark.parametrize("moment", ["in a block", "between its rows and its samples"])
 def test_a_killed_run_resumes_at_its_block_with_the_same_bytes(granite, tmp_path, monkeypatch, moment):
     decoder, rounded, expected = granite
-    done, save = [], torch.save
+    done, save = [], journal.write_archive
 
     def advance(amount):
         done.append(amount)
         if sum(done) > 4 and moment == "in a block":
             raise KeyboardInterrupt
 
-    def dying_save(*arguments):
-        if sum(done) > 4:
+    def dying_save(path, arrays):
+        if sum(done) > 4 and path.stem == "samples":
             raise KeyboardInterrupt
-        save(*arguments)
+        save(path, arrays)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(torch, "save", dying_save)
+        patch.setattr(journal, "write_archive", dying_save)
         tuned(decoder, rounded, tmp_path, advance=advance)
     done.clear()
     assert stored(tuned(decoder, rounded, tmp_path, advance=done.append)) == expected
@@ -121,9 +122,14 @@ def test_a_block_that_never_fits_is_refused(granite, tmp_path, monkeypatch):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_no_text_is_refused(granite, tmp_path):
-    with pytest.raises(SkerryError, match="longer calibration text"):
-        tuned(*granite[:2], tmp_path, training=[[]])
+@pytest.mark.parametrize("name", ["samples.npz", "rows-0.npz"])
+def test_a_damaged_journal_is_not_resumed(granite, tmp_path, name):
+    decoder, rounded, _ = granite
+    decoder = replace(decoder, blocks=decoder.blocks[:1])
+    expected, done = stored(tuned(decoder, rounded, tmp_path)), []
+    damage(tmp_path / name)
+    assert stored(tuned(decoder, rounded, tmp_path, advance=done.append)) == expected
+    assert done == [0, 1, 1, 1]
 
 
 def test_weights_that_are_not_plain_stay_fixed(granite, tmp_path):

@@ -22,8 +22,9 @@ from skerry.errors import SkerryError
 from skerry.machine import default_threads
 from skerry.models import Model
 from skerry.quantization.calibration import Statistics
-from skerry.quantization.calibration.gathering import EFFECTS, moments_path
+from skerry.quantization.calibration.gathering import moments_path
 from skerry.quantization.calibration.knowledge import Knowledge
+from skerry.quantization.calibration.probes import EFFECTS
 from skerry.quantization.calibration.smoothing import Smoothing
 from skerry.quantization.exports import Plan
 from skerry.quantization.rounding.stage import Rounded, round_stage

@@ -50,6 +50,6 @@ class Quantized:
     chosen: Collection[Weight] = ()  # by measurement
 
 
-def uncalibrated(output: Output, plan: Plan, recipe: Recipe, chosen: Collection[Weight] = ()) -> Quantized:
+def uncalibrated(output: Output, plan: Plan, recipe: Recipe) -> Quantized:
     """Each weight is rounded as it is written."""
-    return Quantized(plan, {weight: output.encoded(weight, plan[weight]) for weight in plan}, recipe, None, chosen)
+    return Quantized(plan, output.encoded_plan(plan), recipe)

@@ -1,184 +1,172 @@
-"""The work that needs calibration: calibrate, choose the formats, round, tune and measure."""
+"""The steps that need text, in order: calibrate, choose the formats, round, tune and measure."""
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from skerry.formats import FloatFormat, Format, GroupedScheme, format_name
+from skerry.errors import SkerryError
+from skerry.formats import GroupedScheme, format_name
 from skerry.layers.rebuilding import with_weights
-from skerry.models import Model
 from skerry.planning.placement.usage import experts_by_block
 from skerry.progress import counted, progress_bar
 from skerry.quantization.allocation import Budget, estimate_losses
-from skerry.quantization.calibration import Samples, calibrated, draw_samples
-from skerry.quantization.calibration.importance_matrix import read_importance
+from skerry.quantization.calibration import Sequences, calibrated, draw_samples
+from skerry.quantization.calibration.importance_matrix import importance_for
 from skerry.quantization.calibration.knowledge import Knowledge
 from skerry.quantization.calibration.smoothing import Smoothing, smoothed
-from skerry.quantization.exports import Output, Plan, Recipe
+from skerry.quantization.exports import Output, Recipe
+from skerry.quantization.footprint import check_memory, disk_needed
 from skerry.quantization.keeping import digest
 from skerry.quantization.measuring import measure
-from skerry.quantization.method import Divergence, Method, Quantized, uncalibrated
-from skerry.quantization.rounding.plain import is_stored_as
-from skerry.quantization.rounding.stage import formats_of, round_here
-from skerry.quantization.stages import Stage, stages_of
+from skerry.quantization.method import Method, Quantized
+from skerry.quantization.rounding.plain import loses
+from skerry.quantization.rounding.stage import round_here, round_model
+from skerry.quantization.stages import Workers, working
 from skerry.quantization.work import Work, check_room, work_beside
 from skerry.text import load_text
 from skerry.weights import Weight
 
-_PROBING_TOKENS = 8192  # where the moments are not for rounding
+_BRIEF_TOKENS = 8192  # where the moments are not for rounding
 _FEW_TOKENS = 1024
 
 
 @contextmanager
 def quantized(output: Output, method: Method, threads: int, progress: bool) -> Iterator[Quantized]:
     """The weights can be read until the context ends. If it ends in an error, they are kept for the next run."""
-    model, is_fast = output.model, method.effort == "fast"
-    importance = _importance(model, method)
-    text = None if importance else method.calibration
-    tokens = min(method.calibration_tokens, _PROBING_TOKENS) if importance or is_fast else method.calibration_tokens
-    samples = draw_samples(model.decoder, load_text(model.checkpoint), text, tokens, method.seed)
-    source = "an importance matrix" if importance else "the user's text" if text else "Skerry's text"
-    recipe = Recipe(
-        output.request.scheme if method.size is None else None,
-        {"effort": method.effort, "calibration": source, "calibration_tokens": samples.tokens, "seed": method.seed},
-        [np.zeros(experts) for experts in experts_by_block(model.decoder).values()],  # as large as the true counts
-    )
-    plan = output.plan(method.rules)
-    budget = None if method.size is None else Budget(output, method.rules, recipe, method.size)
-    size = budget.most if budget else output.size(plan, recipe)
-    budget = budget if budget and budget.candidates else None
-    if not budget and (is_fast or not any(map(_loses, plan, plan.values()))):  # calibration would change nothing
-        check_room(output.request.path, size)
-        result = uncalibrated(output, plan, Recipe(recipe.scheme, {"effort": method.effort}))
-        divergence = None if is_fast else _measured(model, result.weights, samples, threads, progress)
-        yield replace(result, divergence=divergence)
-        return
-    check_room(output.request.path, size * (1 if is_fast else 2 if method.effort == "calibrated" else 4))
-    if text and samples.tokens < min(tokens, _FEW_TOKENS):
-        logging.getLogger("skerry").warning(
-            f"{text} has only {counted(samples.tokens, 'token')}. A longer text, or Skerry's own, calibrates better."
-        )
-    with ExitStack() as held:
-        held.enter_context(threadpool_limits(1, "blas"))  # sums then have one order, and the pool has the cores
-        pool = ThreadPoolExecutor(threads, "skerry-quantize")
-        held.callback(pool.shutdown, cancel_futures=True)
-        statistics = held.enter_context(calibrated(model, samples, pool, threads, progress))
-        output.check_destination()  # a run that this one waited for may have written it
-        recipe = replace(recipe, expert_counts=statistics.expert_counts())
-        known = Knowledge(statistics, importance, _moved_columns(output), Smoothing({}, {}))
-        run = _Run(output, method, samples, known, pool, threads, progress)
-        plan, chosen = (run.choose(budget), budget.candidates) if budget else (plan, {})
-        if is_fast:
-            yield uncalibrated(output, plan, recipe, chosen)
-            return
-        if narrow := {w for w, format in plan.items() if isinstance(format, GroupedScheme) and format.activations}:
-            run = replace(run, known=replace(known, smoothing=smoothed(model, narrow, statistics.peaks)))
-        work = held.enter_context(work_beside(output.request.path, run.identity(), progress))
-        weights = run.round(plan, work)
-        divergence = _measured(model, weights, samples, threads, progress)
-        if method.effort == "tuned":
-            tuned = run.tune(plan, weights, work)
-            # Every block's own error can fall while the predictions get worse.
-            if (after := _measured(model, tuned, samples, threads, progress)).kl_divergence < divergence.kl_divergence:
-                weights, divergence = tuned, after
-            else:
-                logging.getLogger("skerry").warning("Tuning did not lower the divergence, so its changes are dropped.")
-        yield Quantized(plan, weights, recipe, divergence, chosen)
+    with working(threads, progress) as workers, ExitStack() as held:
+        run = _Run(output, method, workers, held)
+        run.check()
+        if run.allocates or run.rounds:
+            run.calibrate()
+        if run.allocates:
+            run.allocate()
+        if run.rounds:
+            run.round()
+        if run.tunes:
+            run.tune()
+        yield run.result()
 
 
-def _importance(model: Model, method: Method) -> dict[Weight, np.ndarray]:
-    """The file has GGUF's order of columns, whatever the output's format is."""
-    found = dict((method.calibration and read_importance(method.calibration, model.decoder.weights)) or {})
-    orders = {weight: model.gguf_columns(weight) for weight in found}
-    return found | {
-        weight: found[weight][..., order.argsort()] for weight, order in orders.items() if order is not None
-    }
-
-
-def _measured(
-    model: Model, weights: Mapping[Weight, Weight], samples: Samples, threads: int, progress: bool
-) -> Divergence:
-    with progress_bar("Measuring the divergence", len(stages_of(model.decoder)), progress) as advance:
-        return measure(model.decoder, weights, samples.held_out, threads, advance)
-
-
-def _moved_columns(output: Output) -> dict[Weight, np.ndarray]:
-    model = output.model
-    orders = {weight: model.gguf_columns(weight) for weight in model.decoder.weights if output.request.format == "gguf"}
-    return {weight: order for weight, order in orders.items() if order is not None}
-
-
-@dataclass(frozen=True)
 class _Run:
-    output: Output
-    method: Method
-    samples: Samples
-    known: Knowledge
-    pool: Executor
-    threads: int
-    progress: bool
+    """Each step improves the plan or the weights. What a step holds on disk lasts as long as `held`."""
 
-    def stages_bar(self, title: str) -> AbstractContextManager[Callable[[int], None]]:
-        return progress_bar(title, len(stages_of(self.output.model.decoder)), self.progress)
+    known: Knowledge  # from `calibrate`
+    work: Work  # from `round`
 
-    def identity(self) -> object:
+    def __init__(self, output: Output, method: Method, workers: Workers, held: ExitStack) -> None:
+        self.output, self.method, self.workers, self.held = output, method, workers, held
+        model = self.model = output.model
+        self.importance = importance_for(model, method.calibration) if method.calibration else {}
+        self.text = None if self.importance else method.calibration
+        self.is_brief = bool(self.importance) or method.effort == "fast"
+        tokens = min(method.calibration_tokens, _BRIEF_TOKENS) if self.is_brief else method.calibration_tokens
+        self.samples = draw_samples(model.decoder, load_text(model.checkpoint), self.text, tokens, method.seed)
+
+        self.plan = output.plan(method.rules)
+        self.weights: dict[Weight, Weight] = {}  # the others are rounded plainly, as they are written
+        self.recipe = Recipe(output.request.scheme if method.size is None else None, {"effort": method.effort})
+        self.budget = None if method.size is None else Budget(output, method.rules, self._full_recipe(), method.size)
+        self.allocates = bool(self.budget and self.budget.candidates)
+        self.rounds = method.effort != "fast" and (self.allocates or any(map(loses, self.plan, self.plan.values())))
+        self.tunes = self.rounds and method.effort == "tuned"
+
+    def check(self) -> None:
+        """Whatever would stop the run is said before its hours of work."""
+        decoder, tuned_tokens = self.model.decoder, self.samples.tokens if self.tunes else 0
+        if self.tunes and not self.samples.for_tuning()[0]:
+            raise SkerryError("Tuning needs text to learn from and text to hold out. Give a longer calibration text.")
+        size = self.budget.most if self.budget else self.output.size(self.plan, self._full_recipe())
+        check_room(self.output.request.path, disk_needed(decoder, size, self.rounds, tuned_tokens))
+        if self.allocates or self.rounds:
+            check_memory(decoder, tuned_tokens, self.method.devices)
+
+    def calibrate(self) -> None:
+        model, samples = self.model, self.samples
+        if self.text and samples.tokens < min(self.method.calibration_tokens, _FEW_TOKENS):
+            logging.getLogger("skerry").warning(
+                f"{self.text} has only {counted(samples.tokens, 'token')}. A longer text, or Skerry's own, calibrates "
+                "better."
+            )
+        statistics = self.held.enter_context(calibrated(model, samples, self.workers, self.is_brief, self.allocates))
+        self.output.check_destination()  # a run that this one waited for may have written it
+        self.recipe = replace(self._full_recipe(), expert_counts=statistics.expert_counts())
+        self.known = Knowledge(statistics, self.importance, self.output.moved_columns(), Smoothing({}, {}))
+
+    def allocate(self) -> None:
+        assert self.budget
+        losses = estimate_losses(self.model.decoder, self.budget.candidates, self.known, self.rounds, self.workers)
+        self.plan = self.budget.solve(losses)
+
+    def round(self) -> None:
+        if narrow := {w for w, format in self.plan.items() if isinstance(format, GroupedScheme) and format.activations}:
+            self.known = replace(self.known, smoothing=smoothed(self.model, self.known.statistics.peaks(narrow)))
+        self.work = self.held.enter_context(
+            work_beside(self.output.request.path, self._identity(), self.workers.progress)
+        )
+        rounder = self.method.rounder or partial(round_here, self.workers.pool)
+        with self.workers.stages_bar("Rounding", self.model.decoder) as advance:
+            rounded = round_model(self.model, self.plan, self.known, self.work, rounder, advance)
+        self.weights = {
+            weight: rounded.get(weight) or self.output.encoded(self.known.source(weight), format)
+            for weight, format in self.plan.items()
+        }
+
+    def tune(self) -> None:
+        """Every block's own error can fall while the predictions get worse, so the whole is judged too.
+
+        That is not done on the held-out text, since choosing by it would flatter the closing figure.
+        """
+        learnt, judged = self.samples.for_tuning()
+        tuned = self._tuned(learnt, judged)
+        before, after = measure(self.model.decoder, [self.weights, tuned], judged, self.workers, "Judging the tuning")
+        if after.kl_divergence < before.kl_divergence:
+            self.weights = tuned
+        else:
+            logging.getLogger("skerry").warning("Tuning did not lower the divergence, so its changes are dropped.")
+
+    def result(self) -> Quantized:
+        weights, divergence = self.weights or self.output.encoded_plan(self.plan), None
+        if self.method.effort != "fast":
+            title = "Measuring the divergence"
+            (divergence,) = measure(self.model.decoder, [weights], self.samples.held_out, self.workers, title)
+        return Quantized(self.plan, weights, self.recipe, divergence, self.budget.candidates if self.budget else ())
+
+    def _full_recipe(self) -> Recipe:
+        """That of a calibrated output. Its experts' counts are zeros, which take the same room as the true ones."""
+        source = "an importance matrix" if self.importance else "the user's text" if self.text else "Skerry's text"
+        settings: dict[str, str | int] = {
+            "effort": self.method.effort,
+            "calibration": source,
+            "calibration_tokens": self.samples.tokens,
+            "seed": self.method.seed,
+        }
+        counts = [np.zeros(experts) for experts in experts_by_block(self.model.decoder).values()]
+        return Recipe(self.recipe.scheme, settings, counts)
+
+    def _identity(self) -> object:
         """All that a rounded weight depends on, but for its own format."""
         contents = hashlib.sha256()
-        for values in (*self.known.importance.values(), *self.known.smoothing.factors.values()):
+        for values in (*self.importance.values(), *self.known.smoothing.factors.values()):
             contents.update(values.tobytes())
         return self.known.statistics.folder.name, self.output.request.format, contents.hexdigest()
 
-    def choose(self, budget: Budget) -> Plan:
-        decoder, feeds_back = self.output.model.decoder, self.method.effort != "fast"
-        with self.stages_bar("Choosing formats") as advance:
-            return budget.solve(estimate_losses(decoder, budget.candidates, self.known, feeds_back, self.pool, advance))
-
-    def round(self, plan: Plan, work: Work) -> dict[Weight, Weight]:
-        model, known, rounded = self.output.model, self.known, {}
-        formats, wanted = dict[Weight, list[Format]](), list[tuple[Stage, Plan]]()
-        for stage in (stages := stages_of(model.decoder)):
-            with known.of(stage) as matrices:
-                lossy = [w for w in stage.weights if matrices.moments.site(w) and _loses(known.source(w), plan[w])]
-                formats |= {weight: formats_of(matrices, weight, plan[weight]) for weight in lossy}
-            if missing := {weight: plan[weight] for weight in lossy if not work.has(weight, formats[weight])}:
-                wanted.append((stage, missing))
-        rounder = self.method.rounder or partial(round_here, self.pool)
-        with self.stages_bar("Rounding") as advance, closing(rounder(known, wanted)) as results:
-            advance(len(stages) - len(wanted))
-            for result in results:
-                for weight, pieces in result:
-                    work.keep(weight, formats[weight], pieces)
-                advance(1)
-        for weight in formats:
-            kept = work.kept(weight, formats[weight])
-            rounded[weight] = model.from_gguf_columns(weight, kept) if weight in known.columns else kept
-        return {w: rounded.get(w) or self.output.encoded(known.source(w), format) for w, format in plan.items()}
-
-    def tune(self, plan: Plan, weights: Mapping[Weight, Weight], work: Work) -> dict[Weight, Weight]:
+    def _tuned(self, learnt: Sequences, judged: Sequences) -> dict[Weight, Weight]:
         from skerry.quantization.tuning import STEPS, tune
 
-        method, texts = self.method, self.samples.for_tuning()
-        decoder = with_weights(self.output.model.decoder, self.known.smoothing.weights)
-        start = {self.known.source(weight): rounded for weight, rounded in weights.items()}
-        work = work.subfolder(f"tuned-{digest(list(map(format_name, plan.values())))}")
+        devices, seed, source = self.method.devices, self.method.seed, self.known.source
+        decoder = with_weights(self.model.decoder, self.known.smoothing.weights)
+        start = {source(weight): rounded for weight, rounded in self.weights.items()}
+        work = self.work.subfolder(f"tuned-{digest(list(map(format_name, self.plan.values())))}")
 
         def keep(weight: Weight, rows: np.ndarray) -> Weight:
-            return work.keep(weight, [part.format for part in start[weight].parts], [rows])
+            return work.keep(weight, start[weight].format, [rows])
 
-        with progress_bar("Tuning", STEPS * len(decoder.blocks), self.progress) as advance:
-            tuned = tune(
-                decoder, start, *texts, keep, work.folder, method.devices, self.threads, STEPS, method.seed, advance
-            )
-        return {weight: tuned[self.known.source(weight)] for weight in weights}
-
-
-def _loses(weight: Weight, planned: Format | GroupedScheme) -> bool:
-    """Floats are as near as they can be, and a weight that is stored as planned is copied."""
-    return not isinstance(planned, FloatFormat) and not is_stored_as(weight, planned)
+        with progress_bar("Tuning", STEPS * len(decoder.blocks), self.workers.progress) as advance:
+            threads = self.workers.threads
+            tuned = tune(decoder, start, learnt, judged, keep, work.folder, devices, threads, STEPS, seed, advance)
+        return {weight: tuned[source(weight)] for weight in self.weights}

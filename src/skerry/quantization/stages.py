@@ -1,11 +1,13 @@
 """A model run a stage at a time over all of its input, so that only one stage's weights are ever in memory."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.cpu.recording import Recorder
@@ -15,6 +17,7 @@ from skerry.engine.predictions import log_softmax
 from skerry.executor import Chunk, Limits
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.rebuilding import with_weights
+from skerry.progress import progress_bar
 from skerry.weights import Weight
 
 STEP_TOKENS = 512
@@ -23,6 +26,28 @@ _LOGITS_BYTES = 24 << 20  # the probes hold 14 such side by side
 
 Step = Sequence[Chunk]
 Run = Callable[[Step, np.ndarray | None], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Who does a run's work, and whether it shows its progress."""
+
+    pool: Executor
+    threads: int
+    progress: bool
+
+    def stages_bar(self, title: str, decoder: Decoder) -> AbstractContextManager[Callable[[int], None]]:
+        return progress_bar(title, len(stages_of(decoder)), self.progress)
+
+
+@contextmanager
+def working(threads: int, progress: bool) -> Iterator[Workers]:
+    pool = ThreadPoolExecutor(threads, "skerry-quantize")
+    with threadpool_limits(1, "blas"):  # sums then have one order, and the pool has the cores
+        try:
+            yield Workers(pool, threads, progress)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def steps_of(sequences: Sequence[Sequence[int]]) -> list[Step]:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,28 +24,24 @@ class Work:
         (self.folder / name).mkdir(exist_ok=True)
         return Work(self.folder / name)
 
-    def has(self, weight: Weight, formats: Sequence[Format]) -> bool:
-        path = self._path(weight, formats)
-        return path.exists() and path.stat().st_size == _size(weight, formats)
+    def has(self, weight: Weight, format: Format) -> bool:
+        path = self._path(weight, format)
+        return path.exists() and path.stat().st_size == _size(weight, format)
 
-    def keep(self, weight: Weight, formats: Sequence[Format], pieces: Iterable[np.ndarray]) -> Weight:
-        with atomic_file(self._path(weight, formats), _size(weight, formats), True) as path, path.open("wb") as file:
+    def keep(self, weight: Weight, format: Format, pieces: Iterable[np.ndarray]) -> Weight:
+        with atomic_file(self._path(weight, format), _size(weight, format), True) as path, path.open("wb") as file:
             file.writelines(np.ascontiguousarray(piece).data for piece in pieces)
-        return self.kept(weight, formats)
+        return self.kept(weight, format)
 
-    def kept(self, weight: Weight, formats: Sequence[Format]) -> Weight:
-        """`formats` has one for the whole weight, or one for each matrix. They all store rows alike."""
-        path, size = self._path(weight, formats), _size(weight, formats) // len(formats)
-        shape = weight.shape[1:] if len(formats) > 1 else weight.shape
-        parts = (StoredTensor(weight.name, format, shape, path, place * size) for place, format in enumerate(formats))
-        return replace(weight, parts=tuple(parts))
+    def kept(self, weight: Weight, format: Format) -> Weight:
+        return replace(weight, parts=(StoredTensor(weight.name, format, weight.shape, self._path(weight, format), 0),))
 
-    def _path(self, weight: Weight, formats: Sequence[Format]) -> Path:
-        return self.folder / f"{weight.gguf_name}.{formats[0].name}.{formats[0].block_bytes}"
+    def _path(self, weight: Weight, format: Format) -> Path:
+        return self.folder / f"{weight.gguf_name}.{format.name}.{format.block_bytes}"
 
 
-def _size(weight: Weight, formats: Sequence[Format]) -> int:
-    return weight.size // weight.shape[-1] * row_bytes(formats[0], weight.shape[-1])
+def _size(weight: Weight, format: Format) -> int:
+    return weight.size // weight.shape[-1] * row_bytes(format, weight.shape[-1])
 
 
 def _folder_for(out: Path) -> Path:

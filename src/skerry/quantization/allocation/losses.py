@@ -1,6 +1,7 @@
 """What each candidate format would cost in each weight, as KL divergence."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -11,14 +12,15 @@ import numpy as np
 from skerry.formats import F32, Format, GroupedScheme, dequantize
 from skerry.layers.decoder import Decoder
 from skerry.quantization.calibration import probe_format
-from skerry.quantization.calibration.knowledge import Knowledge, Matrices, matrix_count, naming
+from skerry.quantization.calibration.knowledge import Knowledge, Matrices, matrix_count
 from skerry.quantization.encoder.encoder import largest_value
 from skerry.quantization.rounding import Metric, expected_errors, round_matrix
 from skerry.quantization.rounding.matrix import peak_of
 from skerry.quantization.rounding.pieces import cut
-from skerry.quantization.rounding.plain import grouped_format, is_stored_as
-from skerry.quantization.stages import stages_of
+from skerry.quantization.rounding.plain import grouped_format, is_stored_as, naming
+from skerry.quantization.stages import Workers, stages_of
 from skerry.weights import Weight
+from skerry.weights.parts import gathered
 
 Candidates = Mapping[Weight, Sequence[Format | GroupedScheme]]
 
@@ -29,32 +31,23 @@ _UNSTORABLE = 1e9  # nats, for a format whose range a weight passes
 
 
 def estimate_losses(
-    decoder: Decoder,
-    candidates: Candidates,
-    known: Knowledge,
-    calibrated: bool,
-    pool: Executor,
-    advance: Callable[[int], None],
+    decoder: Decoder, candidates: Candidates, known: Knowledge, calibrated: bool, workers: Workers
 ) -> dict[Weight, np.ndarray]:
-    """The probes' divergence, times how a candidate's output error compares with theirs. `advance` counts stages."""
+    """The probes' divergence, times how a candidate's output error compares with theirs."""
     errors: dict[Weight, np.ndarray] = {}  # the probe's, and then each storable candidate's
     holds: dict[Weight, list[bool]] = {}
-    storable: dict[Weight, Sequence[Format | GroupedScheme]] = {}
-    for stage in stages_of(decoder):
-        weights = [weight for weight in stage.weights if weight in candidates]
-        holds |= {weight: _in_range(weight, candidates[weight], pool) for weight in weights if weight not in holds}
-        storable |= {weight: list(compress(candidates[weight], holds[weight])) for weight in weights}
-        with known.of(stage) as matrices:
-            sites = matrices.sites(weights)
-            samples = [(site, matrix) for site in sites for matrix in _typical(matrices, site[0])]
-            for found in pool.map(partial(_site_errors, matrices, storable, calibrated), samples):
-                errors |= {weight: errors.get(weight, 0) + error for weight, error in found.items()}
-        advance(1)
-    for weight in candidates.keys() - errors.keys():  # tables, whose rows are looked up and not multiplied
-        part = weight.parts[0]
-        rows = [part.rows(row, row + 1) for row in range(part.shape[0])[:: -(-part.shape[0] // _ROWS)]]
-        values, even = dequantize(part.format, np.concatenate(rows)), Metric(np.ones(weight.shape[-1], np.float32))
-        errors[weight] = _errors(weight, values, storable[weight], even, calibrated=False)
+    with workers.stages_bar("Choosing formats", decoder) as advance:
+        for stage in stages_of(decoder):
+            weights = [weight for weight in stage.weights if weight in candidates]
+            holds |= {w: _in_range(w, candidates[w], workers.pool) for w in weights if w not in holds}
+            storable = {weight: list(compress(candidates[weight], holds[weight])) for weight in weights}
+            with known.of(stage) as matrices:
+                samples = [(site, matrix) for site in matrices.sites(weights) for matrix in _typical(matrices, site[0])]
+                for found in workers.pool.map(partial(_site_errors, matrices, storable, calibrated), samples):
+                    errors |= {weight: errors.get(weight, 0) + error for weight, error in found.items()}
+            advance(1)
+    for table in candidates.keys() - errors.keys():
+        errors[table] = _table_errors(table, list(compress(candidates[table], holds[table])))
     effects = {weight: sum(known.statistics.effects(weight)) for weight in candidates}
     usual = sum(effects.values()) / sum(weight.size for weight in candidates)
     losses = {}
@@ -106,6 +99,14 @@ def _site_errors(
     return found
 
 
+def _table_errors(table: Weight, formats: Sequence[Format | GroupedScheme]) -> np.ndarray:
+    """Its rows are looked up and not multiplied, so all columns count alike."""
+    part = table.parts[0]
+    rows = gathered(part, np.arange(0, part.shape[0], math.ceil(part.shape[0] / _ROWS)))
+    even = Metric(np.ones(table.shape[-1], np.float32))
+    return _errors(table, dequantize(part.format, rows), formats, even, calibrated=False)
+
+
 def _errors(
     weight: Weight, values: np.ndarray, wanted: Sequence[Format | GroupedScheme], metric: Metric, calibrated: bool
 ) -> np.ndarray:
@@ -115,6 +116,6 @@ def _errors(
         return metric.unit * float(np.square(errors, dtype=np.float64).sum(0) @ metric.importance)
 
     formats, probe = [_for_weights(format, weight) for format in wanted], probe_format(weight)
-    with naming(weight):
+    with naming(weight.parts[0]):
         own = expected_errors(values, formats, metric) if calibrated else map(plain, formats)
         return np.array([plain(probe if weight.shape[-1] % probe.block == 0 else formats[0]), *own])

@@ -14,6 +14,7 @@ from skerry.checkpoints.gguf_reader import open_gguf
 from skerry.checkpoints.reading import mapped
 from skerry.errors import SkerryError
 from skerry.formats import F32
+from skerry.models import Model
 from skerry.weights import Weight
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -27,6 +28,15 @@ _QUERY_KEY_OR_VALUE = re.compile(r"attn_[qkv](?=\.)")
 class _Entry(NamedTuple):
     sums: np.ndarray  # of each input column's square, flat
     counts: np.ndarray  # one for each expert, or one for all
+
+
+def importance_for(model: Model, path: Path) -> dict[Weight, np.ndarray]:
+    """As `read_importance`, with columns in the model's own order. Empty if the file is no importance matrix."""
+    found = dict(read_importance(path, model.decoder.weights) or {})
+    for weight, means in found.items():
+        if (order := model.gguf_columns(weight)) is not None:
+            found[weight] = means[..., order.argsort()]
+    return found
 
 
 def read_importance(path: Path, weights: Iterable[Weight]) -> Mapping[Weight, np.ndarray] | None:

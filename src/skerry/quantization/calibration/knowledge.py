@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skerry.errors import SkerryError
 from skerry.formats import dequantize
 from skerry.quantization.calibration import Statistics
 from skerry.quantization.calibration.moments import Moments
 from skerry.quantization.calibration.smoothing import Smoothing
-from skerry.quantization.encoder import UnstorableError
 from skerry.quantization.rounding import Metric
 from skerry.quantization.stages import Stage
 from skerry.weights import Weight, row_count
@@ -78,14 +76,6 @@ class Matrices:
             diagonal += diagonal.mean() * embedding[0] / own
         return Metric(moment)
 
-    def peak(self, weight: Weight, matrix: int) -> float:
+    def peak(self, weight: Weight) -> float:
         """The largest magnitude of its input."""
-        return float((self.moments.peaks(weight)[matrix] / self.known.smoothing.factors.get(weight, 1)).max())
-
-
-@contextmanager
-def naming(weight: Weight) -> Iterator[None]:
-    try:
-        yield
-    except UnstorableError as error:
-        raise SkerryError(f"The tensor {weight.parts[0].name} in {weight.parts[0].path} {error}") from None
+        return float((self.moments.peaks(weight) / self.known.smoothing.factors.get(weight, 1)).max())

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -132,7 +131,7 @@ def _whole(correlations: np.ndarray) -> np.ndarray:
 class Moments:
     """Reads a stage's stored sums."""
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._arrays, self._sites = arrays, dict(arrays["sites"].tolist())
         self._pooled: dict[str, np.ndarray] = {}
 
@@ -156,7 +155,7 @@ class Moments:
         return noise
 
     def summed(self, weight: Weight, matrix: int) -> np.ndarray:
-        return self._read(f"{self.site(weight)}/{matrix}")
+        return self._read(f"{self.site(weight)}/{matrix}", weight.shape[-1])
 
     def moment(self, weight: Weight, matrix: int) -> np.ndarray:
         """float32 [columns, columns]. The fewer tokens a matrix saw, the more it is drawn toward its layer's."""
@@ -167,7 +166,7 @@ class Moments:
         total = total or sums[:, 1].mean() / 1000
         if f"{site}/all/roots" in self._arrays:
             if site not in self._pooled:
-                self._pooled[site] = self._read(f"{site}/all")
+                self._pooled[site] = self._read(f"{site}/all", columns)
             trust = tokens / (tokens + _LAYER_TOKENS * columns)
             moment *= np.float32(trust)
             moment += self._pooled[site] * np.float32((1 - trust) * total / (sums[:, 1].sum() or 1))
@@ -179,10 +178,10 @@ class Moments:
         np.fill_diagonal(moment, variances)
         return moment
 
-    def _read(self, name: str) -> np.ndarray:
+    def _read(self, name: str, width: int) -> np.ndarray:
         roots, correlations = self._arrays[f"{name}/roots"], self._arrays[f"{name}/correlations"]
-        moment, start = np.empty((len(roots), len(roots)), np.float32), 0
-        for first, (rows, columns) in zip(range(0, len(roots), _STRIP), _strip_shapes(len(roots)), strict=True):
+        moment, start = np.empty((width, width), np.float32), 0
+        for first, (rows, columns) in zip(range(0, width, _STRIP), _strip_shapes(width), strict=True):
             strip = correlations[start : start + rows * columns].reshape(rows, columns) * roots[first:]
             strip *= roots[first : first + rows, None] / _UNIT
             moment[first : first + rows, first:], moment[first:, first : first + rows] = strip, strip.T

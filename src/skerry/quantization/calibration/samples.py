@@ -10,7 +10,7 @@ from skerry.layers.decoder import Decoder
 from skerry.quantization.corpus import SEQUENCE_TOKENS, calibration_tokens
 from skerry.text import Text
 
-_HELD_OUT_TOKENS = 3072
+_HELD_OUT_TOKENS, _FEWEST_HELD_OUT = 3072, 256
 _PROBES, _PROBE_TOKENS = 8, 192
 _OPENINGS_SHARE = 1 / 64
 
@@ -29,11 +29,13 @@ class Samples:
         return sum(map(len, self.training))
 
     def for_tuning(self) -> tuple[Sequences, Sequences]:
-        """What it learns from, and what it judges itself on. That is the held-out text only if there is no other."""
-        judged = max(min(len(self.held_out), len(self.training) // 4), 1)
-        if len(self.training) == 1:
-            return self.training, self.held_out
-        return self.training[:-judged], self.training[-judged:]
+        """What it learns from, which is nothing if there is too little text, and what it is judged on."""
+        if len(self.training) > 1:
+            judged = max(min(len(self.held_out), len(self.training) // 4), 1)
+            return self.training[:-judged], self.training[-judged:]
+        (only,) = self.training
+        cut = len(only) * 3 // 4
+        return [only[:cut]] if cut else [], [[only[0], *only[cut:]]]  # the first token may be BOS
 
 
 def draw_samples(decoder: Decoder, text: Text, path: Path | None, tokens: int, seed: int) -> Samples:
@@ -42,15 +44,22 @@ def draw_samples(decoder: Decoder, text: Text, path: Path | None, tokens: int, s
     def drawn(path: Path | None, tokens: int) -> list[list[int]]:
         return calibration_tokens(text, decoder.vocabulary, decoder.context, path, tokens, seed)
 
-    reserved = min(_HELD_OUT_TOKENS, max(tokens // 4, 256))
-    # A whole sequence more than is reserved makes two at the least, so that one can be held out.
-    training, held_out = drawn(None, reserved + (0 if path else max(tokens, SEQUENCE_TOKENS))), list[list[int]]()
-    while training[0 if path else 1 :] and sum(map(len, held_out)) < reserved:
-        held_out.append(training.pop())
-    starts = accumulate(map(len, training), initial=0)
-    within = [sequence[: tokens - start] for sequence, start in zip(training, starts, strict=False) if start < tokens]
-    training = drawn(path, tokens) if path else within
+    own = drawn(path, tokens) if path else []
+    reserved = min(_HELD_OUT_TOKENS, max((sum(map(len, own)) or tokens) // 4, _FEWEST_HELD_OUT))
+    if own:
+        training, held_out = own, drawn(None, reserved)
+    else:  # a whole sequence more than is reserved makes two at the least, so that one can be held out
+        training, held_out = _split(drawn(None, reserved + max(tokens, SEQUENCE_TOKENS)), tokens, reserved)
     seen = sorted({token for sequence in training for token in sequence})
     count = 0 if text.tokenizer and text.tokenizer.prefix else int(_OPENINGS_SHARE * sum(map(len, training)))
     openings = [[token] for token in Random(seed).sample(seen, min(count, len(seen)))]
     return Samples(training, openings, [sequence[:_PROBE_TOKENS] for sequence in training[:_PROBES]], held_out)
+
+
+def _split(sequences: list[list[int]], tokens: int, reserved: int) -> tuple[list[list[int]], list[list[int]]]:
+    """At most `tokens` from the start, and whole sequences from the end until there are `reserved`."""
+    held_out: list[list[int]] = []
+    while len(sequences) > 1 and sum(map(len, held_out)) < reserved:
+        held_out.append(sequences.pop())
+    starts = zip(sequences, accumulate(map(len, sequences), initial=0), strict=False)
+    return [sequence[: tokens - start] for sequence, start in starts if start < tokens], held_out

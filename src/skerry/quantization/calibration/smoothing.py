@@ -4,7 +4,7 @@ A channel of a norm is divided by a factor, and that column of everything that r
 The same is done from an MLP's up projection to its down projection. The model computes what it did before.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,8 +23,6 @@ _STRENGTH = 0.5  # the share of the difficulty that moves, as in the paper
 _LARGEST_FACTOR = 64.0
 _NORM_TOLERANCE = 2.0**-8  # bfloat16's own
 
-Peaks = Callable[[Weight], np.ndarray]
-
 
 @dataclass(frozen=True)
 class Smoothing:
@@ -32,15 +30,12 @@ class Smoothing:
     factors: Mapping[Weight, np.ndarray]  # by which a matrix's columns were multiplied, and its inputs divided
 
 
-def smoothed(model: Model, quantized: Collection[Weight], peaks: Peaks) -> Smoothing:
-    """`quantized` are the matrices that will take int8 inputs. Only they are asked of `peaks`.
-
-    `peaks` gives the largest magnitude of each input channel, as [columns], or for each expert as [experts, columns].
-    """
+def smoothed(model: Model, peaks: Mapping[Weight, np.ndarray]) -> Smoothing:
+    """`peaks` has the matrices that will take int8 inputs, with the largest magnitude of each input channel."""
     weights: dict[Weight, Weight] = {}
     factors: dict[Weight, np.ndarray] = {}
     for norm, readers in norm_readers(model.decoder).items():
-        served = [weight for weight in readers if weight in quantized]
+        served = [weight for weight in readers if weight in peaks]
         width = min(weight.shape[-1] for weight in readers)
         fits = all(weight.shape[-1] in (width, norm.size) for weight in readers) and norm.size % width == 0
         if served and fits and model.decoder.embed.table not in readers:
@@ -49,7 +44,7 @@ def smoothed(model: Model, quantized: Collection[Weight], peaks: Peaks) -> Smoot
     row_factors: dict[Weight, np.ndarray] = {}
     for mlp in find(model.decoder, Feedforward):
         down, is_linear_in_up = mlp.down.weight, mlp.activation.limit is None and not mlp.activation.up_offset
-        if down in quantized and len(down.shape) == 2 and is_linear_in_up:  # routed experts' channels are unrelated
+        if down in peaks and len(down.shape) == 2 and is_linear_in_up:  # routed experts' channels are unrelated
             factors[down] = _balance([down], peaks, down.shape[-1])
             row_factors[mlp.up.weight] = 1 / factors[down]
             if mlp.up.bias:
@@ -60,9 +55,9 @@ def smoothed(model: Model, quantized: Collection[Weight], peaks: Peaks) -> Smoot
     return Smoothing(weights, factors)
 
 
-def _balance(readers: Sequence[Weight], peaks: Peaks, width: int) -> np.ndarray:
+def _balance(readers: Sequence[Weight], peaks: Mapping[Weight, np.ndarray], width: int) -> np.ndarray:
     """float32 factors around 1. A constant would change no rounding, and would only take norms from their range."""
-    inputs = np.max([np.reshape(peaks(weight), (-1, width)).max(0) for weight in readers], 0)
+    inputs = np.max([peaks[weight].reshape(-1, width).max(0) for weight in readers], 0)
     columns = np.zeros(width, np.float32)
     for piece in (piece for weight in readers for piece in cut(weight, F32, 1)):
         columns = np.maximum(columns, abs(piece.encode().view(np.float32)).reshape(-1, width).max(0))

@@ -1,11 +1,8 @@
 """What calibration learnt. It stays in the cache, so that quantizing to a second size costs only the rounding."""
 
 import shutil
-import zipfile
-from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,90 +14,97 @@ from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.models import Model
 from skerry.ops import Feedforward
-from skerry.progress import progress_bar
-from skerry.quantization.calibration.archives import read_archive
-from skerry.quantization.calibration.gathering import CARRIED, EFFECTS, gather, moments_path
+from skerry.quantization.calibration.archives import is_intact, read_archive
+from skerry.quantization.calibration.gathering import gather, moments_path
 from skerry.quantization.calibration.moments import Moments, stored_bytes
+from skerry.quantization.calibration.probes import probe, read_effects
 from skerry.quantization.calibration.samples import Samples
 from skerry.quantization.keeping import digest, locked, only_subfolder, source_version
 from skerry.quantization.source import source_name, source_origin
-from skerry.quantization.stages import Stage, stages_of
+from skerry.quantization.stages import Stage, Workers, stages_of
 from skerry.weights import Weight
+
+_SEAL = "seal"  # how the files looked after the last run that ended well
 
 
 class Statistics:
     def __init__(self, folder: Path, decoder: Decoder) -> None:
         self.folder, self._decoder = folder, decoder
-        self._stage_of = {weight: stage for stage in stages_of(decoder) for weight in stage.weights}
-        self._effects: defaultdict[str, list[float]] = defaultdict(list)
-        with read_archive(folder / EFFECTS) as arrays:
-            for name, effect in arrays["effects"].tolist():
-                self._effects[name].append(float.fromhex(effect))
+        self._effects = read_effects(folder)
 
     def effects(self, weight: Weight) -> list[float]:
         """The KL divergence that its `probe_format` costs in each use of the weight, the embedding's first."""
-        return self._effects[weight.gguf_name]
+        return self._effects.get(weight.gguf_name, [])
 
-    def peaks(self, weight: Weight) -> np.ndarray:
-        with self.moments(self._stage_of[weight]) as moments:
-            return moments.peaks(weight)
+    def peaks(self, weights: Collection[Weight]) -> dict[Weight, np.ndarray]:
+        """The largest magnitude of each input column, over all of a weight's experts."""
+        return {weight: moments.peaks(weight).max(0) for weight, moments in self._with_moments(weights)}
 
     def expert_counts(self) -> list[np.ndarray]:
-        counts = []
-        for layer in find(self._decoder, RoutedExperts):
-            with self.moments(self._stage_of[layer.experts.gate.weight]) as moments:
-                counts.append(moments.counts(layer.experts.gate.weight))
-        return counts
+        gates = {layer.experts.gate.weight for layer in find(self._decoder, RoutedExperts)}
+        return [moments.counts(gate) for gate, moments in self._with_moments(gates)]
 
     @contextmanager
     def moments(self, stage: Stage) -> Iterator[Moments]:
-        path = moments_path(self.folder, stage)
-        if not path.exists():
-            raise SkerryError(f"{path} was deleted while it was in use. Run the same command again to carry on.")
-        with read_archive(path) as arrays:
+        with read_archive(moments_path(self.folder, stage)) as arrays:
             yield Moments(arrays)
+
+    def _with_moments(self, weights: Collection[Weight]) -> Iterator[tuple[Weight, Moments]]:
+        """In the model's order."""
+        for stage in stages_of(self._decoder):
+            if own := [weight for weight in stage.weights if weight in weights]:
+                with self.moments(stage) as moments:
+                    yield from ((weight, moments) for weight in own)
 
 
 @contextmanager
-def calibrated(model: Model, samples: Samples, pool: Executor, threads: int, progress: bool) -> Iterator[Statistics]:
-    """There is one entry for each source. No other process can change it while the context lasts."""
-    checkpoint, name = model.checkpoint, source_name(model.checkpoint)
-    entry = cache_folder() / "statistics" / f"{name[:48]}-{digest(source_origin(checkpoint))}"
+def calibrated(
+    model: Model, samples: Samples, workers: Workers, is_brief: bool, probes_all: bool
+) -> Iterator[Statistics]:
+    """No other process can change them while the context lasts.
+
+    A source has one entry, and another for the brief runs whose moments are not for rounding, so that those never
+    displace the work of hours. Only choosing formats needs every weight's `effects`.
+    """
+    checkpoint, decoder, name = model.checkpoint, model.decoder, source_name(model.checkpoint)
+    entry = cache_folder() / "statistics" / f"{name[:48]}{'-brief' * is_brief}-{digest(source_origin(checkpoint))}"
     version = digest((source_version(checkpoint), source_digest("backends/cpu"), best_instruction_set().name, samples))
     with ExitStack() as held:
         try:
-            held.enter_context(locked(entry, progress))
+            held.enter_context(locked(entry, workers.progress))
             folder = only_subfolder(entry, version)
-            _drop_if_damaged(folder, model.decoder)
-            if not (folder / EFFECTS).exists():
-                _check_room(folder, model.decoder, samples)
-                title = f"Calibrating {name} on {samples.tokens:,} tokens"
-                with progress_bar(title, len(stages_of(model.decoder)), progress) as advance:
-                    gather(model.decoder, samples, folder, pool, threads, advance)
-            for path in (folder / CARRIED, *folder.glob("*.partial")):  # also after a kill at the very end
-                path.unlink(missing_ok=True)
+            _drop_if_damaged(folder, decoder)
+            if not moments_path(folder, stages_of(decoder)[-1]).exists():
+                _check_room(folder, decoder, samples)
+                gather(decoder, samples, folder, workers, f"Calibrating {name} on {samples.tokens:,} tokens")
+            probe(decoder, samples.probes, probes_all, folder, workers)
+            for path in (*folder.glob("carried-*"), *folder.glob("*.partial")):  # what killed runs left
+                path.unlink()
+            seal = _seal(folder)
         except OSError as error:
             raise SkerryError(
                 f"Cannot keep the calibration's statistics. Set SKERRY_CACHE to a writable folder with room. ({error})"
             ) from None
-        yield Statistics(folder, model.decoder)
+        yield Statistics(folder, decoder)
+        with suppress(OSError):  # the next run then checks more than it need
+            (folder / _SEAL).write_bytes(seal)
+
+
+def _seal(folder: Path) -> bytes:
+    states = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("*.npz"))
+    return digest(states).encode()
 
 
 def _drop_if_damaged(folder: Path, decoder: Decoder) -> None:
-    """A stage's moments are written before anything that follows them, so those that are there have no gaps."""
+    """Sealed files are not read twice. If a checksum fails in use, that run leaves no seal, and the next checks all."""
+    seal = folder / _SEAL
+    is_sealed = seal.exists() and seal.read_bytes() == _seal(folder)
+    seal.unlink(missing_ok=True)
     present = [moments_path(folder, stage).exists() for stage in stages_of(decoder)]
-    is_whole = all(present) if (folder / EFFECTS).exists() else present == sorted(present, reverse=True)
-    if not (is_whole and all(map(_is_intact, folder.glob("*.npz")))):
+    has_gaps = present != sorted(present, reverse=True)
+    if has_gaps or not (is_sealed or all(map(is_intact, folder.glob("*.npz")))):
         for path in folder.iterdir():
             path.unlink()
-
-
-def _is_intact(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, EOFError):
-        return False
 
 
 def _check_room(folder: Path, decoder: Decoder, samples: Samples) -> None:
@@ -110,5 +114,6 @@ def _check_room(folder: Path, decoder: Decoder, samples: Samples) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise SkerryError(
             f"Calibration keeps about {needed / 2**30:.1f} GiB of statistics in {cache_folder()}, where "
-            f"{free / 2**30:.1f} GiB is free. Set SKERRY_CACHE to a folder with room, or use --effort fast."
+            f"{free / 2**30:.1f} GiB is free. Set SKERRY_CACHE to a folder with room, or use --effort fast with a "
+            "--scheme."
         )

@@ -67,6 +67,10 @@ class GgufOutput(Output):
             return encoded(weight, format)
         return model.from_gguf_columns(weight, encoded(model.gguf_weight(weight), format))
 
+    def moved_columns(self) -> dict[Weight, np.ndarray]:
+        orders = {weight: self.model.gguf_columns(weight) for weight in self.model.decoder.weights}
+        return {weight: order for weight, order in orders.items() if order is not None}
+
     def write(
         self, weights: Mapping[Weight, Weight], recipe: Recipe, threads: int, advance: Callable[[int], None]
     ) -> Written:

@@ -66,6 +66,13 @@ class Output(ABC):
     def encoded(self, weight: Weight, format: Format | GroupedScheme) -> Weight:
         """As `rounding.plain.encoded`, with blocks that lie as they will in the output."""
 
+    def encoded_plan(self, plan: Plan) -> dict[Weight, Weight]:
+        return {weight: self.encoded(weight, format) for weight, format in plan.items()}
+
+    def moved_columns(self) -> dict[Weight, np.ndarray]:
+        """The order of columns in the output, for the weights in which it is not the model's."""
+        return {}
+
     @abstractmethod
     def write(
         self, weights: Mapping[Weight, Weight], recipe: Recipe, threads: int, advance: Callable[[int], None]

@@ -16,6 +16,11 @@ _LEAST_UNIT = 1e-20  # below which the couplings would overflow
 _RANGE = 1e-12  # below the largest column's, in which products stay clear of float32's subnormals
 
 
+def metric_bytes(columns: int) -> int:
+    """The memory that a metric takes while it is factored: its couplings, their root, and half as much in panels."""
+    return 10 * columns**2
+
+
 class Metric:
     """Made from the float32 [columns, columns] second moment of a matrix's inputs, or from its diagonal alone.
 

@@ -1,16 +1,17 @@
 """Weights that are rounded as they are read, with no calibration. This is all of the `fast` effort."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from skerry.errors import SkerryError
-from skerry.formats import F16, F32, Format, GroupedFormat, GroupedScheme, InputRounding, dequantize
+from skerry.formats import F16, F32, FloatFormat, Format, GroupedFormat, GroupedScheme, InputRounding, dequantize
 from skerry.quantization.encoder import Encoder, UnstorableError
 from skerry.quantization.rounding.matrix import round_matrix
 from skerry.weights import Part, Weight
+from skerry.weights.parts import Derived
 
 
 def grouped_format(scheme: GroupedScheme, columns: int, input_scale: float | None = None) -> GroupedFormat:
@@ -34,29 +35,21 @@ def is_stored_as(weight: Weight, planned: Format | GroupedScheme) -> bool:
     return all(part.format == planned for part in weight.parts)
 
 
-@dataclass(frozen=True, eq=False)
-class _Encoded:
-    source: Part
-    format: Format
-    convert: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+def loses(weight: Weight, planned: Format | GroupedScheme) -> bool:
+    """Floats are as near as they can be, and a weight that is stored as planned is copied."""
+    return not isinstance(planned, FloatFormat) and not is_stored_as(weight, planned)
 
-    @property
-    def name(self) -> str:
-        return self.source.name
 
-    @property
-    def path(self) -> Path:
-        return self.source.path
+@contextmanager
+def naming(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except UnstorableError as error:
+        raise SkerryError(f"The tensor {part.name} in {part.path} {error}") from None
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
 
-    def rows(self, first: int, stop: int) -> np.ndarray:
-        try:
-            return self.convert(self.source.rows(first, stop))
-        except UnstorableError as error:
-            raise SkerryError(f"The tensor {self.name} in {self.path} {error}") from None
+class _Encoded(Derived):
+    """Its rows are checked already."""
 
 
 def _converter(source: Format, target: Format) -> Callable[[np.ndarray], np.ndarray]:
@@ -71,7 +64,13 @@ def _converter(source: Format, target: Format) -> Callable[[np.ndarray], np.ndar
 def encoded_part(part: Part, format: Format) -> Part:
     if isinstance(part, _Encoded) and part.format == format:
         return part
-    return _Encoded(part, format, _converter(part.format, format))
+    convert = _converter(part.format, format)
+
+    def read(first: int, stop: int) -> np.ndarray:
+        with naming(part):
+            return convert(part.rows(first, stop))
+
+    return _Encoded(part.name, part.path, format, part.shape, read)
 
 
 def encoded(weight: Weight, format: Format | GroupedScheme) -> Weight:

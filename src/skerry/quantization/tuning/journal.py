@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from skerry.checkpoints.atomic import atomic_file
+from skerry.quantization.calibration.archives import is_intact, read_archive, write_archive
 from skerry.quantization.tuning.samples import Sample
 from skerry.weights import Weight
 
@@ -14,34 +14,36 @@ from skerry.weights import Weight
 class Journal:
     """A block is finished once its samples have replaced the earlier ones, which is a single rename."""
 
-    def __init__(self, folder: Path, recipe: str, weights: Sequence[Weight]) -> None:
-        """What the folder holds for another `recipe` counts for nothing."""
-        self._folder, self._recipe, self._path = folder, recipe, folder / "samples.pt"
-        self._numbers = {weight: number for number, weight in enumerate(weights)}
+    def __init__(self, folder: Path, recipe: str, texts: Sequence[Sequence[int]]) -> None:
+        """What the folder holds counts for nothing if it is damaged, or is for another `recipe`."""
+        self._folder, self._recipe, self._path = folder, recipe, folder / "samples.npz"
         self.blocks, self.samples = 0, list[Sample]()
-        self._tuned: list[int] = []
-        if self._path.exists():
-            saved = torch.load(self._path)
-            if saved["recipe"] == recipe:
-                self.blocks, self._tuned = saved["blocks"], saved["tuned"]
-                self.samples = [Sample(*fields) for fields in saved["samples"]]
-            else:
-                self._path.unlink()  # before any of its rows are replaced
+        if is_intact(self._path):
+            with read_archive(self._path) as saved:
+                blocks = int(saved["blocks"])
+                if str(saved["recipe"]) == recipe and all(is_intact(self._rows_path(i)) for i in range(blocks)):
+                    self.blocks = blocks
+                    self.samples = [
+                        Sample(tokens, *torch.tensor(saved[f"states/{index}"])) for index, tokens in enumerate(texts)
+                    ]
+        if not self.blocks:
+            self._path.unlink(missing_ok=True)  # before any of its rows are replaced
 
     def finish_block(self, rows: Mapping[Weight, np.ndarray], samples: Sequence[Sample]) -> None:
-        for weight, stored in rows.items():
-            with atomic_file(self._rows_path(weight), stored.nbytes, force=True) as path, path.open("wb") as file:
-                np.save(file, stored)
+        write_archive(self._rows_path(self.blocks), ((weight.gguf_name, stored) for weight, stored in rows.items()))
         self.blocks, self.samples = self.blocks + 1, list(samples)
-        self._tuned += [self._numbers[weight] for weight in rows]
-        fields = [(sample.tokens, sample.source, sample.quantized) for sample in samples]
-        size = sum(2 * sample.source.nbytes for sample in samples)
-        with atomic_file(self._path, size, force=True) as path:
-            torch.save({"recipe": self._recipe, "blocks": self.blocks, "tuned": self._tuned, "samples": fields}, path)
+        write_archive(self._path, self._stored())
 
-    def tuned_rows(self) -> Iterator[tuple[Weight, np.ndarray]]:
-        weights = list(self._numbers)
-        return ((weights[number], np.load(self._rows_path(weights[number]))) for number in self._tuned)
+    def tuned_rows(self, weights: Sequence[Weight]) -> Iterator[tuple[Weight, np.ndarray]]:
+        for block in range(self.blocks):
+            with read_archive(self._rows_path(block)) as rows:
+                yield from ((weight, rows[weight.gguf_name]) for weight in weights if weight.gguf_name in rows)
 
-    def _rows_path(self, weight: Weight) -> Path:
-        return self._folder / f"rows-{self._numbers[weight]}.npy"
+    def _stored(self) -> Iterator[tuple[str, np.ndarray]]:
+        yield "recipe", np.array(self._recipe)
+        yield "blocks", np.array(self.blocks)
+        for index, sample in enumerate(self.samples):
+            yield f"states/{index}", torch.stack((sample.source, sample.quantized)).numpy()
+
+    def _rows_path(self, block: int) -> Path:
+        return self._folder / f"rows-{block}.npz"

@@ -42,16 +42,14 @@ def tune(
 
     The rows are in the rounded weight's own format. `folder` is where a killed run resumes from: it then calls `keep`
     again for the finished blocks. The folder must exist and serve only this `rounded`, and the caller removes it.
-    `advance` is given `steps` for each block in all.
+    Neither text is empty. `advance` is given `steps` for each block in all.
     """
-    if not any(sequences) or not any(held_out):
-        raise SkerryError("Tuning needs text to learn from and text to hold out. Give a longer calibration text.")
-    training = [list(map(int, tokens)) for tokens in sequences if len(tokens)]
-    texts = training + [list(map(int, tokens)) for tokens in held_out if len(tokens)]
+    training = [list(map(int, tokens)) for tokens in sequences]
+    texts = training + [list(map(int, tokens)) for tokens in held_out]
     formats = [(weight.name, weight.format.name) for weight in rounded.values()]
     recipe = hashlib.sha256(repr((texts, len(training), sorted(formats), steps, seed)).encode()).hexdigest()
-    journal = Journal(folder, recipe, decoder.weights)
-    result = {**rounded, **{weight: keep(weight, rows) for weight, rows in journal.tuned_rows()}}
+    journal = Journal(folder, recipe, texts)
+    result = {**rounded, **{weight: keep(weight, rows) for weight, rows in journal.tuned_rows(decoder.weights)}}
     advance(journal.blocks * steps)
     pieces = Pieces()
     with _repeatable(threads):
