@@ -1,5 +1,6 @@
 """Notes, and the progress of a long job, on stderr."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -7,10 +8,16 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 _SECONDS_BETWEEN_LINES = 10
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def visible(text: str) -> str:
+    """Text from a model or a file must not drive the terminal."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+
+
+def note(text: str, end: str = "\n") -> None:
+    print(visible(text), end=end, file=sys.stderr, flush=True)
 
 
 def counted(count: int, noun: str) -> str:
@@ -49,7 +56,7 @@ class _Lines:
     def __init__(self, description: str, total: int) -> None:
         self._description, self._total, self._done = description, total, 0
         self._started = self._printed = time.monotonic()
-        print(description, file=sys.stderr, flush=True)
+        note(description)
 
     def advance(self, amount: int) -> None:
         self._done += amount
@@ -57,4 +64,4 @@ class _Lines:
         if 0 < self._done < self._total and now - self._printed >= _SECONDS_BETWEEN_LINES:
             self._printed, share = now, self._done / self._total
             left = timedelta(seconds=round((now - self._started) * (1 - share) / share))
-            print(f"{self._description}: {share:.0%}, {left} left", file=sys.stderr, flush=True)
+            note(f"{self._description}: {share:.0%}, {left} left")

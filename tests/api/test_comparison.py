@@ -10,7 +10,6 @@ from matplotlib.image import imread
 import skerry
 from skerry import SkerryError
 from skerry.api.load_options import LoadOptions
-from skerry.api.loading import prepare
 from skerry.api.measuring import comparison
 from skerry.api.measuring.evaluation import evaluate
 from skerry.api.measuring.plotting import Point, draw_divergence
@@ -32,9 +31,8 @@ def files(tiny, tmp_path_factory):
 def test_each_model_gets_its_own_result_and_the_reference_runs_once(tiny, model, files, monkeypatch):
     text, paths = files
     monkeypatch.setattr(comparison, "_SPOOL_BYTES", 200 * 4 * model.vocabulary)  # two windows of the four
-    reference, *models = (prepare(path, LoadOptions(threads=1)) for path in (tiny.folder, *paths))
     with mock.patch.object(Model, "stream_logits", autospec=True, side_effect=Model.stream_logits) as passes:
-        results = comparison.compare(models, text, reference, window=100)
+        results = comparison.compare(paths, text, tiny.folder, LoadOptions(threads=1), window=100).models
     assert passes.call_count == 3 * 4
     for path, result in zip(paths, results, strict=True):
         with skerry.load(path, threads=1) as alone:

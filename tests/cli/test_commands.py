@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import skerry
 from skerry.cli.commands import app
-from skerry.cli.terminal import visible
+from skerry.progress import visible
 
 GREEDY = ["--max-tokens", "12", "--temperature", "0"]
 
@@ -133,7 +133,17 @@ def test_interactive_chat_outlives_ctrl_c_and_errors_and_can_be_cleared(tiny, mo
     with subprocess.Popen(command("run", tiny.folder, *GREEDY), env=environment, **streams) as process:
         os.close(terminal)
         try:
-            typed = (b"Hi\r", b"dropped\x03", b"x" * 600 + b"\r", b"More\r", b"/help\r", b"/clear\r", b"Hi\r", leave)
+            typed = (
+                b"Hi\r",
+                b"dropped\x03",
+                b"x" * 600 + b"\r",
+                b"More\r",
+                b"/help\r",
+                b"/quit\r",
+                b"/clear\r",
+                b"Hi\r",
+                leave,
+            )
             screen = b""
             for keys in typed:
                 shown = b""
@@ -146,7 +156,8 @@ def test_interactive_chat_outlives_ctrl_c_and_errors_and_can_be_cleared(tiny, mo
             os.close(keyboard)
     first = answer(model, "Hi")
     assert (process.returncode, output) == (0, f"{first}\n{answer(model, 'Hi', first, 'More')}\n{first}\n")
-    assert b"512 tokens. /clear" in screen and screen.count(b"/exit or Ctrl-D") == 2
+    assert b"512 tokens. /clear" in screen and screen.count(b"/exit or Ctrl-D") == 3
+    assert b"no command /quit" in screen
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs FIONREAD")

@@ -1,38 +1,22 @@
-"""`skerry run`: one turn, or many."""
+"""The conversation that `skerry run` holds: one turn, or many."""
 
+import re
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 from skerry.api.answering.chat import ChatPiece
+from skerry.api.answering.completion import Piece
 from skerry.api.answering.options import GenerationOptions
 from skerry.api.answering.prompts import Prompts, TooLong
 from skerry.api.loading import Prepared
 from skerry.api.model import Model
-from skerry.cli.terminal import note, write_answer, write_reasoning
 from skerry.errors import SkerryError
-from skerry.machine import stdin_has_unread_bytes
-from skerry.progress import counted
-from skerry.user_files import read_lines, read_text
+from skerry.progress import counted, note, visible
+from skerry.user_files import read_lines
 
-_LONGEST_PROMPT = 1 << 26  # characters, which is past any context
 _HELP = "/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and /help shows this again."
-
-
-def read_prompt(argument: str, raw: bool) -> str:
-    prompt = argument
-    if argument == "-":
-        text = read_text(None, "the prompt", _LONGEST_PROMPT)
-        prompt = text if raw else text.rstrip("\n")  # echo and editors add one, which is no part of a message
-    if not prompt:
-        raise SkerryError("The prompt is empty. Give some text, or leave the prompt out to open a chat.")
-    return prompt
-
-
-def note_unread_stdin() -> None:
-    """Neither reads nor waits, since scripts often inherit a stdin that never closes or is meant for others."""
-    if stdin_has_unread_bytes():
-        note("Standard input is not read when a prompt is given. To send it, give - as the prompt.")
+_COMMAND = re.compile(r"/[a-z?]+", re.IGNORECASE)
 
 
 def check_first_turn(model: Prepared, prompt: str | None, raw: bool, system: str | None) -> None:
@@ -72,18 +56,11 @@ class Conversation:
         note(_HELP)
         while True:
             try:
-                with suppress(KeyboardInterrupt):
-                    line = session.prompt()
-                    match line.strip():
-                        case "/exit":
-                            return
-                        case "/help":
-                            note(_HELP)
-                        case "/clear":
-                            self._messages = self._opening
-                            note("The conversation is cleared.")
-                        case text if text:
-                            self.answer(line)
+                if (line := session.prompt()).strip().lower() == "/exit":
+                    return
+                self._take(line)
+            except KeyboardInterrupt:
+                pass
             except TooLong as error:
                 full = f"With this message the conversation passes the context of {self._model.context} tokens."
                 note(f"Error: {error}" if self._messages is self._opening else f"Error: {full} /clear starts afresh.")
@@ -92,33 +69,68 @@ class Conversation:
             except EOFError:
                 return
 
+    def _take(self, line: str) -> None:
+        word = line.strip().lower()
+        if word == "/clear":
+            self._messages = self._opening
+            note("The conversation is cleared.")
+        elif _COMMAND.fullmatch(word):
+            note(_HELP if word == "/help" else f"There is no command {word}. {_HELP}")
+        elif word:
+            self.answer(line)
+
     def answer(self, prompt: str) -> None:
         """An answer that is interrupted stays in the history as far as it got."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
-        started = time.perf_counter()
-        model, options = self._model, self._options
+        printer, model, options = _Printer(), self._model, self._options
         stream = model.stream(prompt, **options) if self._raw else model.stream_chat(messages, **options)
-        texts, times = [], []
         try:
             with closing(stream):
                 for piece in stream:
-                    times.append(time.perf_counter())
-                    texts.append(piece.text)
-                    if isinstance(piece, ChatPiece):
-                        write_reasoning(piece.reasoning)
-                    write_answer(piece.text)
+                    printer.show(piece)
         finally:
-            if texts:
-                self._messages = [*messages, {"role": "assistant", "content": "".join(texts)}]
-                write_answer("\n")
-        prompt_size = counted(stream.prompt_tokens, "prompt token")
-        if not times:
-            note(f"[{prompt_size}; the context or --max-tokens leaves no room for an answer]")
-            return
-        statistics = f"{prompt_size}, first token after {times[0] - started:.2f} s, {len(times)} generated"
-        if len(times) > 1:
-            statistics += f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
-        if piece.finish_reason == "length":
-            full = stream.prompt_tokens + len(times) >= self._model.context
-            statistics += "; the context is full" if full else "; stopped at --max-tokens"
-        note(f"[{statistics}]")
+            if printer.texts:
+                self._messages = [*messages, {"role": "assistant", "content": "".join(printer.texts)}]
+                printer.end()
+        note(f"[{printer.statistics(stream.prompt_tokens, model.context)}]")
+
+
+class _Printer:
+    """Shows one answer as it comes: the reasoning on stderr, and the rest on stdout."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []  # one for each token
+        self._started = self._first = self._last = time.perf_counter()
+        self._in_reasoning = self._cut_off = False
+
+    def show(self, piece: Piece | ChatPiece) -> None:
+        self._last, self._cut_off = time.perf_counter(), piece.finish_reason == "length"
+        if not self.texts:
+            self._first = self._last
+        self.texts.append(piece.text)
+        if isinstance(piece, ChatPiece) and piece.reasoning:
+            self._in_reasoning = True
+            note(piece.reasoning, end="")
+        if piece.text:
+            self._write(piece.text)
+
+    def end(self) -> None:
+        self._write("\n")
+
+    def statistics(self, prompt_tokens: int, context: int) -> str:
+        line, count = counted(prompt_tokens, "prompt token"), len(self.texts)
+        if not count:
+            return f"{line}; the context or --max-tokens leaves no room for an answer"
+        line += f", first token after {self._first - self._started:.2f} s, {count} generated"
+        if self._last > self._first:
+            line += f" at {(count - 1) / (self._last - self._first):.1f} tokens/s"
+        if self._cut_off:
+            line += "; the context is full" if prompt_tokens + count >= context else "; stopped at --max-tokens"
+        return line
+
+    def _write(self, text: str) -> None:
+        """A file or a pipe gets exactly what the model wrote."""
+        if self._in_reasoning:
+            self._in_reasoning = False
+            note("\n")  # on a terminal the two would run together
+        print(visible(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from skerry.cli.terminal import note
+from skerry.progress import note
 
 
 def cache(

@@ -2,56 +2,71 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, cast
 
 from typer import Argument, Option
 
-from skerry.api.load_options import LoadOptions, option_parameters
-from skerry.errors import SkerryError
+from skerry.api.load_options import Flag, LoadOptions, option_parameters
+
+if TYPE_CHECKING:
+    from skerry.api.answering.options import GenerationOptions
 
 Source = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, org/name, or org/name-GGUF:Q4_K_M.")
 ]
-Threads = Annotated[int | None, Option(help="[default: the physical cores that this process may use]")]
+Threads = Annotated[int | None, Option(metavar="N", help="[default: the physical cores that this process may use]")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
-MaxTokens = Annotated[int | None, Option(help="Longest answer. [default: until the context is full]")]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")]
-Temperature = Annotated[float | None, Option(help="0 takes the likeliest token.")]
-TopP = Annotated[float | None, Option(help="Keep the likeliest tokens that make up this probability.")]
-TopK = Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")]
-MinP = Annotated[float | None, Option(help="Drop tokens under this share of the top probability.")]
-RepetitionPenalty = Annotated[float | None, Option(help="Above 1, discourages tokens already seen.")]
+_Command: TypeAlias = Callable[..., None]
+_SAMPLING = (
+    ("max_tokens", Flag("Longest answer. [default: until the context is full]", "N", int)),
+    ("seed", Flag("Makes sampling repeatable.", "N", int)),
+    ("stop", Flag("End before this text. May be repeated.", "TEXT", list[str])),
+    ("temperature", Flag("0 takes the likeliest token.", "X", float)),
+    ("top_p", Flag("Keep the likeliest tokens that make up this probability.", "X", float)),
+    ("top_k", Flag("Keep this many of the likeliest tokens; 0 keeps all.", "N", int)),
+    ("min_p", Flag("Drop tokens under this share of the top probability.", "X", float)),
+    ("repetition_penalty", Flag("Above 1, discourages tokens already seen.", "X", float)),
+)
 
 
-def loads_model(answers: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def loads_model(answers: bool = False) -> Callable[[_Command], _Command]:
     """Offers the loading options in place of a command's parameter `loading`, which gets them as one `LoadOptions`."""
-    offered = []
-    for parameter in option_parameters():
-        (flag,) = parameter.annotation.__metadata__
-        if answers or not flag.for_answers:
-            option = Option(help=flag.help, metavar=flag.metavar)
-            offered.append(parameter.replace(annotation=Annotated[flag.kind | None, option]))
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(command)
-        def with_options(**given: Any) -> None:
-            loading = LoadOptions(**{parameter.name: given.pop(parameter.name) for parameter in offered})
-            command(**given, loading=loading)
-
-        own = inspect.signature(command)
-        parameters = [new for old in own.parameters.values() for new in (offered if old.name == "loading" else [old])]
-        with_options.__dict__["__signature__"] = own.replace(parameters=parameters)
-        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return with_options
-
-    return decorate
+    flags = [(each.name, each.annotation.__metadata__[0], each.default) for each in option_parameters()]
+    offered = [_option(name, flag, default) for name, flag, default in flags if answers or not flag.for_answers]
+    return functools.partial(_offer, offered, "loading", LoadOptions)
 
 
-def numbers(option: str, text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise SkerryError(f"{option} takes whole numbers with commas between, such as 1,16, not {text!r}.") from None
+def samples(command: _Command) -> _Command:
+    """In the same way, the parameter `sampling` gets checked `GenerationOptions`."""
+    return _offer([_option(name, flag) for name, flag in _SAMPLING], "sampling", _checked_sampling, command)
+
+
+def _checked_sampling(**given: Any) -> "GenerationOptions":
+    from skerry.api.answering.options import GenerationOptions, check_options
+
+    check_options(options := cast(GenerationOptions, given))
+    return options
+
+
+def _option(name: str, flag: Flag, default: object = None) -> inspect.Parameter:
+    annotation = Annotated[flag.kind | None, Option(help=flag.help, metavar=flag.metavar)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _offer(
+    offered: Sequence[inspect.Parameter], name: str, gather: Callable[..., object], command: _Command
+) -> _Command:
+    """Typer reads a command's options from its signature, where `offered` take the place of `name`."""
+
+    @functools.wraps(command)
+    def with_options(**given: Any) -> None:
+        given[name] = gather(**{parameter.name: given.pop(parameter.name) for parameter in offered})
+        command(**given)
+
+    own = inspect.signature(command)
+    parameters = [new for old in own.parameters.values() for new in (offered if old.name == name else [old])]
+    with_options.__dict__["__signature__"] = own.replace(parameters=parameters)
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options

@@ -8,8 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from skerry.api.capacity import size_text
-from skerry.cli.terminal import note, visible
-from skerry.progress import counted
+from skerry.progress import counted, note, visible
 
 if TYPE_CHECKING:
     from skerry.api.inspection import Inspection

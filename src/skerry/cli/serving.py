@@ -3,52 +3,41 @@
 import os
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from skerry.api.load_options import LoadOptions
-from skerry.cli import options as shared
-from skerry.cli.terminal import note
+from skerry.cli.options import Source, loads_model, samples
+from skerry.progress import note
 from skerry.server.limits import Limits
 
+if TYPE_CHECKING:
+    from skerry.api.answering.options import GenerationOptions
 
-@shared.loads_model(answers=True)
+
+@loads_model(answers=True)
+@samples
 def serve(
-    model: shared.Source,
-    host: Annotated[str, Option(help="Any address but this machine's loopback needs an API key.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    model: Source,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any address but this machine's loopback needs an API key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="SKERRY_API_KEY", help="What clients must send.")
     ] = None,
-    max_queue: Annotated[int, Option(min=1, help="Answers that may run or wait. More get HTTP 429.")] = Limits.queue,
-    max_tokens: shared.MaxTokens = None,
-    seed: shared.Seed = None,
-    stop: shared.Stop = None,
-    temperature: shared.Temperature = None,
-    top_p: shared.TopP = None,
-    top_k: shared.TopK = None,
-    min_p: shared.MinP = None,
-    repetition_penalty: shared.RepetitionPenalty = None,
+    max_queue: Annotated[
+        int, Option(min=1, metavar="N", help="Answers that may run or wait. More get HTTP 429.")
+    ] = Limits.queue,
     *,
+    sampling: "GenerationOptions",
     loading: LoadOptions,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page. Sampling options are the defaults for requests."""
-    from skerry.api.answering.options import GenerationOptions, check_options
     from skerry.api.loading import prepare
     from skerry.server.address import listen, url_of
 
-    defaults = GenerationOptions(
-        max_tokens=max_tokens,
-        seed=seed,
-        stop=stop,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-    )
-    check_options(defaults)
     with listen(host, port, api_key) as listener:
         prepared = prepare(model, loading)
         prepared.text.require_tokenizer()
@@ -56,7 +45,7 @@ def serve(
             from skerry.server.app import Service
             from skerry.server.running import Server
 
-            service = Service(loaded, _name(model), defaults, Limits(queue=max_queue))
+            service = Service(loaded, _name(model), sampling, Limits(queue=max_queue))
             server = Server(service, listener, api_key)
             # uvicorn drains, and then repeats the signal to this handler. The default one would kill the process.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

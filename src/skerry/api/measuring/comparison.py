@@ -1,9 +1,9 @@
-"""Several models on one text, with one of them in memory at a time and the reference computed once."""
+"""`skerry eval`: one model or several on one text, with the reference computed once."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -11,10 +11,19 @@ from typing import IO
 import numpy as np
 
 from skerry.api.inspection import inspect_opened
-from skerry.api.loading import Prepared
-from skerry.api.measuring.evaluation import Evaluation, Tally, choose_window, log_probabilities, read_windows
+from skerry.api.load_options import LoadOptions, Source
+from skerry.api.loading import Prepared, prepare
+from skerry.api.measuring.evaluation import (
+    Evaluation,
+    Tally,
+    Windows,
+    check_request,
+    choose_window,
+    log_probabilities,
+    read_windows,
+    score,
+)
 from skerry.api.measuring.plotting import Point, plot_divergence
-from skerry.api.sources import Source
 from skerry.checkpoints.atomic import writing_to
 from skerry.disk_cache import cache_folder
 from skerry.machine import free_memory
@@ -31,25 +40,61 @@ class Compared:
     evaluation: Evaluation
 
 
+@dataclass(frozen=True)
+class Comparison:
+    models: list[Compared]
+    reference: str | None
+    text: str  # the file's name
+
+    def plot(self, path: Source, force: bool = False) -> None:
+        points = [Point(each.weight_bytes, each.evaluation.kl_divergence or 0, each.name) for each in self.models]
+        subtitle = f"{self.models[0].evaluation.tokens:,} tokens of {self.text}"
+        plot_divergence({"": points}, path, f"Divergence from {self.reference}", subtitle, force)
+
+
 def compare(
-    models: Sequence[Prepared],
+    sources: Sequence[Source],
     text: Source,
-    against: Prepared | None = None,
+    against: Source | None,
+    options: LoadOptions,
     window: int | None = None,
     max_tokens: int | None = None,
     progress: bool = True,
-) -> list[Compared]:
-    """What `evaluate` gives for each model."""
-    everyone = [*models, against] if against else models
-    window = choose_window(everyone, window)
+) -> Comparison:
+    """What `evaluate` gives for each model. Every mistake is found before any of them is quantized or loaded."""
+    check_request(text, window, max_tokens)
+    models = [prepare(source, options) for source in sources]
+    reference = None if against is None else prepare(against, options.as_stored)
+    everyone = [*models, reference] if reference else models
+    plans = [inspect_opened(each.opened) for each in everyone]
+    window = choose_window(min(plan.context or plan.trained_context for plan in plans), window)
     windows = read_windows(everyone, text, window, max_tokens)
-    sizes = [inspect_opened(model.opened).weight_bytes for model in models]
+    if len(models) == 1 and (reference is None or _fit_together(everyone)):
+        with models[0].start() as loaded, reference.start() if reference else nullcontext() as loaded_reference:
+            tallies = [score(loaded, loaded_reference, windows, progress)]
+    else:
+        tallies = _score_in_turn(models, reference, windows, progress)
+    results = map(Compared, _names(models), (plan.weight_bytes for plan in plans), (t.result(window) for t in tallies))
+    return Comparison(list(results), _names([reference])[0] if reference else None, _printable(Path(text).name))
+
+
+def _fit_together(models: Sequence[Prepared]) -> bool:
+    """Each plan counts on all of `memory`, or on all that is free, so only small models can be loaded side by side."""
+    stored = sum(weight.nbytes for model in models for weight in model.opened.stored.decoder.weights)
+    return (
+        all(model.opened.device.memory is None and not model.opened.cluster for model in models)
+        and stored < free_memory() // 2
+    )
+
+
+def _score_in_turn(models: list[Prepared], against: Prepared | None, windows: Windows, progress: bool) -> list[Tally]:
+    """One model is in memory at a time, and the reference's predictions wait on disk."""
     tallies, tokens = [Tally() for _ in models], sum(map(len, windows))
     description = f"Evaluating {counted(len(models), 'model')} on {tokens:,} tokens"
     with ExitStack() as stack:
-        spool = stack.enter_context(_Spool(against.vocabulary)) if against else None
-        step = max(spool.rows // window, 1) if spool else len(windows)
-        advance = stack.enter_context(progress_bar(description, tokens * len(everyone), progress))
+        spool = stack.enter_context(closing(_Spool(against.vocabulary))) if against else None
+        step = max(spool.rows // len(windows[0]), 1) if spool else len(windows)
+        advance = stack.enter_context(progress_bar(description, tokens * (len(models) + bool(against)), progress))
         for start in range(0, len(windows), step):
             part = windows[start : start + step]
             if against and spool:
@@ -65,30 +110,19 @@ def compare(
                     for ids in part:
                         tally.add(ids, log_probabilities(loaded, ids), spool.read() if spool else None)
                         advance(len(ids))
-    return list(map(Compared, _names(models), sizes, (tally.result(window) for tally in tallies)))
+    return tallies
 
 
-def fit_together(*models: Prepared) -> bool:
-    """Each plan counts on all of `memory`, or on all that is free, so only small models can be loaded side by side."""
-    stored = sum(weight.nbytes for model in models for weight in model.opened.stored.decoder.weights)
-    return (
-        all(model.opened.device.memory is None and not model.opened.cluster for model in models)
-        and stored < free_memory() // 2
-    )
-
-
-def plot_comparison(results: Sequence[Compared], text: Source, against: Prepared, path: Path, force: bool) -> None:
-    points = [Point(each.weight_bytes, each.evaluation.kl_divergence or 0, each.name) for each in results]
-    title = f"Divergence from {_names([against])[0]}"
-    text_name = Path(text).name.encode(errors="replace").decode()
-    plot_divergence({"": points}, path, title, f"{results[0].evaluation.tokens:,} tokens of {text_name}", force)
+def _printable(path: str) -> str:
+    """A name that is not UTF-8 holds surrogates, which no font can draw."""
+    return path.encode(errors="replace").decode()
 
 
 def _names(models: Sequence[Prepared]) -> list[str]:
     """Each file's name, or its path if another has the same name."""
     checkpoints = [model.opened.stored.checkpoint for model in models]
     names = [source_name(checkpoint) for checkpoint in checkpoints]
-    paths = [str(checkpoint.path).encode(errors="replace").decode() for checkpoint in checkpoints]
+    paths = [_printable(str(checkpoint.path)) for checkpoint in checkpoints]
     return [name if names.count(name) == 1 else path for name, path in zip(names, paths, strict=True)]
 
 
@@ -102,10 +136,7 @@ class _Spool:
             self.rows = min(_SPOOL_BYTES, shutil.disk_usage(self._folder).free // 2) // self._row_bytes
             self._file: IO[bytes] = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
 
-    def __enter__(self) -> "_Spool":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         with writing_to(self._folder):
             self._file.close()
 

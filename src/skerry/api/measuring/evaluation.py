@@ -22,6 +22,8 @@ _WINDOW = 512
 _PASSAGE = 1 << 18  # characters that are tokenized at a time, which bounds the tokenizer's memory
 _LARGEST_LOSS = 700.0  # whose exponential is still a float
 
+Windows = Sequence[Sequence[int]]
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -42,14 +44,6 @@ def check_request(text: Source, window: int | None, max_tokens: int | None) -> N
         raise SkerryError(f"There is no text file at {text}. Check the path.")
 
 
-def check_models(models: Sequence[Prepared], text: Source, window: int | None) -> None:
-    """What can be refused before a model is quantized."""
-    choose_window(models, window)
-    _tokenizers(models)
-    if user_path("text", text).is_file():  # a pipe can be read only once
-        _read_tokens(models, text, 2)
-
-
 def evaluate(
     model: Model,
     text: Source,
@@ -61,14 +55,17 @@ def evaluate(
     """Cuts the text into windows, each after BOS if the model takes one, and scores all but a window's first token."""
     check_request(text, window, max_tokens)
     models = [model] if against is None else [model, against]
-    window = choose_window(models, window)
-    windows, tally = read_windows(models, text, window, max_tokens), Tally()
-    tokens = sum(map(len, windows))
+    window = choose_window(min(each.context for each in models), window)
+    return score(model, against, read_windows(models, text, window, max_tokens), progress).result(window)
+
+
+def score(model: Model, against: Model | None, windows: Windows, progress: bool) -> "Tally":
+    tally, tokens = Tally(), sum(map(len, windows))
     with progress_bar(f"Evaluating a text of {tokens:,} tokens", tokens, progress) as advance:
         for ids in windows:
             tally.add(ids, log_probabilities(model, ids), log_probabilities(against, ids) if against else None)
             advance(len(ids))
-    return tally.result(window)
+    return tally
 
 
 class Tally:
@@ -104,9 +101,7 @@ def log_probabilities(model: Model, ids: Sequence[int]) -> Iterator[np.ndarray]:
     return map(log_softmax, itertools.chain.from_iterable(model.stream_logits(list(ids[:-1])) if ids[1:] else ()))
 
 
-def read_windows(
-    models: Sequence[Model | Prepared], text: Source, window: int, max_tokens: int | None
-) -> "list[array[int]]":
+def read_windows(models: Sequence[Model | Prepared], text: Source, window: int, max_tokens: int | None) -> Windows:
     tokens = _read_tokens(models, text, max_tokens)
     opening = array("i", models[0].tokenizer.prefix[: window - 1])
     if len(opening) + len(tokens) < 2 or not tokens:
@@ -115,8 +110,7 @@ def read_windows(
     return [opening + tokens[start : start + stride] for start in range(0, len(tokens), stride)]
 
 
-def choose_window(models: Sequence[Model | Prepared], window: int | None) -> int:
-    context = min(each.context for each in models)
+def choose_window(context: int, window: int | None) -> int:
     window = window or max(min(_WINDOW, context), 2)
     if window > context:
         raise SkerryError(f"A window of {window} tokens exceeds the context of {context}. Give a smaller --window.")

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from skerry.api.load_options import Source
 from skerry.checkpoints.atomic import atomic_file, check_destination
 from skerry.errors import SkerryError
+from skerry.user_files import user_path
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,17 +27,19 @@ class Point(NamedTuple):
     label: str = ""
 
 
-def check_plot(path: Path, force: bool) -> None:
+def check_plot(out: Source, force: bool) -> Path:
+    path = user_path("plot", out)
     if path.suffix.lower() not in _SUFFIXES:
         raise SkerryError(f"Cannot draw {path}: end its name with one of {', '.join(_SUFFIXES)}.")
     check_destination(path, force)
+    return path
 
 
 def plot_divergence(
-    series: Mapping[str, Sequence[Point]], path: Path, title: str, subtitle: str = "", force: bool = False
+    series: Mapping[str, Sequence[Point]], out: Source, title: str, subtitle: str = "", force: bool = False
 ) -> None:
     """Each named series is a line, with its name in a legend. The points of one named "" are not joined."""
-    check_plot(path, force)
+    path = check_plot(out, force)
     figure = draw_divergence(series, title, subtitle)
     with atomic_file(path, 1 << 20, force) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower())
