@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -190,5 +191,21 @@ def test_mistakes_are_found_before_quantizing(tiny, tmp_path, monkeypatch):
             invoke(*arguments, "--scheme", "Q8_0")
 
 
-def test_the_usage_line_is_plain():
-    assert "[OPTIONS] MODEL [PROMPT]\n" in invoke("run", "--help")
+def test_help_is_plain_and_groups_the_shared_options():
+    shown = {name: invoke(name, "--help") for name in ("run", "serve", "quantize", "inspect", "eval", "bench", "cache")}
+    assert "[OPTIONS] MODEL [PROMPT]\n" in shown["run"] and "[OPTIONS] MODEL...\n" in shown["eval"]
+    assert not any(re.search(r"[{}]|<(str|int|float|list)", text) for text in shown.values())
+    assert shown["run"].partition("Sampling:\n  --max-tokens")[2] == shown["serve"].partition("--max-tokens")[2] != ""
+
+
+def test_eval_reads_stdin_and_a_prompt_may_start_with_a_dash(tiny, model, tmp_path):
+    (tmp_path / "text").write_text(text := "The quick brown fox. " * 9)
+    piped = launch("eval", tiny.folder, "--text", "-", "--json", stdin=text.encode()).stdout
+    assert json.loads(piped) == json.loads(invoke("eval", tiny.folder, "--text", tmp_path / "text", "--json"))
+    assert invoke("run", tiny.folder, *GREEDY, "--", "- item") == answer(model, "- item") + "\n"
+
+
+@pytest.mark.parametrize("option", ["--memory", "--prefix-cache", "--persist-cache"])
+def test_a_size_that_has_lost_its_unit_is_refused(option):
+    with pytest.raises(skerry.SkerryError, match="16 would be that many bytes"):
+        invoke("run", "./absent.gguf", "Hi", option, "16")

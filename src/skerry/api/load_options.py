@@ -30,9 +30,7 @@ class Flag:
 class LoadOptions:
     """As the user gave them. `sources.open_with_options` checks them."""
 
-    scheme: Annotated[str | None, Flag("Quantize once, as Q4_K_M, Q8_0, W4A16, ... [default: as stored]", "SCHEME")] = (
-        None
-    )
+    scheme: Annotated[str | None, Flag("Run it as Q4_K_M, Q8_0, W4A16, ... [default: as stored]", "SCHEME")] = None
     rules: Annotated[
         Source | None, Flag("Formats, devices and dumps by part of the model; Skerry's or KTransformers'.", "FILE")
     ] = None
@@ -40,7 +38,7 @@ class LoadOptions:
     context: Annotated[
         int | None, Flag("Most tokens in a sequence. [default: the model's, if memory allows]", "N", int)
     ] = None
-    threads: Annotated[int | None, Flag("[default: the physical cores that this process may use]", "N", int)] = None
+    threads: Annotated[int | None, Flag("CPU threads. [default: the physical cores that may be used]", "N", int)] = None
     device: Annotated[
         str, Flag("auto, cpu, cuda, cuda:N or another torch device; or several, with commas.", "DEVICE")
     ] = "auto"
@@ -69,10 +67,6 @@ class LoadOptions:
     speculate: Annotated[
         bool, Flag("Check several tokens a step where the answer repeats its context.", None, bool, for_answers=True)
     ] = True
-
-    @property
-    def may_quantize(self) -> bool:
-        return self.scheme is not None or self.rules is not None
 
     @property
     def as_stored(self) -> "LoadOptions":

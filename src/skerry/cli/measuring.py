@@ -23,9 +23,10 @@ def inspect(model: Source, *, loading: LoadOptions, json: Json = False) -> None:
 @loads_model()
 def evaluate(
     model: Annotated[
-        list[str], Argument(metavar="MODEL...", help="GGUF files, Hugging Face folders or hub ids, to compare.")
+        list[str],
+        Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder or a hub id; or several, to compare."),
     ],
-    text: Annotated[str, Option(metavar="FILE", help="UTF-8 text to predict.")],
+    text: Annotated[str, Option(metavar="FILE", help="UTF-8 text to predict; - reads stdin.")],
     against: Annotated[str | None, Option(metavar="MODEL", help="A reference, which runs as it is stored.")] = None,
     window: Annotated[
         int | None, Option(metavar="N", help="Tokens in each window. [default: 512, or the context if less]")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Source = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, org/name, or org/name-GGUF:Q4_K_M.")
 ]
-Threads = Annotated[int | None, Option(metavar="N", help="[default: the physical cores that this process may use]")]
+Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. [default: the physical cores that may be used]")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 _Command: TypeAlias = Callable[..., None]
@@ -34,13 +34,15 @@ _SAMPLING = (
 def loads_model(answers: bool = False) -> Callable[[_Command], _Command]:
     """Offers the loading options in place of a command's parameter `loading`, which gets them as one `LoadOptions`."""
     flags = [(each.name, each.annotation.__metadata__[0], each.default) for each in option_parameters()]
-    offered = [_option(name, flag, default) for name, flag, default in flags if answers or not flag.for_answers]
+    offered = [
+        _option(name, flag, "Loading", default) for name, flag, default in flags if answers or not flag.for_answers
+    ]
     return functools.partial(_offer, offered, "loading", LoadOptions)
 
 
 def samples(command: _Command) -> _Command:
     """In the same way, the parameter `sampling` gets checked `GenerationOptions`."""
-    return _offer([_option(name, flag) for name, flag in _SAMPLING], "sampling", _checked_sampling, command)
+    return _offer([_option(name, flag, "Sampling") for name, flag in _SAMPLING], "sampling", _checked_sampling, command)
 
 
 def _checked_sampling(**given: Any) -> "GenerationOptions":
@@ -50,9 +52,10 @@ def _checked_sampling(**given: Any) -> "GenerationOptions":
     return options
 
 
-def _option(name: str, flag: Flag, default: object = None) -> inspect.Parameter:
-    annotation = Annotated[flag.kind | None, Option(help=flag.help, metavar=flag.metavar)]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+def _option(name: str, flag: Flag, heading: str, default: object = None) -> inspect.Parameter:
+    option = Option(help=flag.help, metavar=flag.metavar, rich_help_panel=heading)
+    parameter = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+    return parameter.replace(annotation=Annotated[flag.kind | None, option])
 
 
 def _offer(

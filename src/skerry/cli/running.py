@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from skerry.api.answering.options import GenerationOptions
 
 _LONGEST_PROMPT = 1 << 26  # characters, which is past any context
+_PROMPT_HELP = "One turn; - reads it from stdin. With none, a chat opens. Put -- before one that starts with a dash."
 
 
 @loads_model(answers=True)
@@ -20,9 +21,7 @@ _LONGEST_PROMPT = 1 << 26  # characters, which is past any context
 def run(
     invocation: Context,
     model: Source,
-    prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="One turn; - reads it from stdin. With none, a chat opens.")
-    ] = None,
+    prompt: Annotated[str | None, Argument(metavar="PROMPT", help=_PROMPT_HELP)] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
     *,

@@ -10,6 +10,7 @@ import numpy as np
 from skerry.errors import SkerryError, nearest
 
 _SIZE = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]+)?) ?(?P<prefix>[kmgt]?)(?P<unit>ib|b|)")
+_LEAST_BARE_SIZE = 1 << 16  # below this, whoever typed it meant a larger unit
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
@@ -35,6 +36,8 @@ def byte_size(name: str, value: object) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
         return int(value)
     if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip().lower())):
+        if not size["prefix"] + size["unit"] and 0 < float(size["number"]) < _LEAST_BARE_SIZE:
+            raise SkerryError(f"{name} {value} would be that many bytes. Add a unit, such as MiB or GiB.")
         base = 1000 if size["unit"] == "b" else 1024
         return int(float(size["number"]) * base ** " kmgt".index(size["prefix"] or " "))
     raise SkerryError(f"{name} must be a size, such as 512MiB or 8GiB, not {value!r}.")
@@ -48,7 +51,7 @@ def check_flag(name: str, value: object) -> bool:
 
 def check_choice(name: str, value: object, *choices: str) -> None:
     if not isinstance(value, str) or value.lower() not in choices:
-        raise SkerryError(f"{name} {value!r} is not available. Use {' or '.join(choices)}.")
+        raise SkerryError(f"{name} {value!r} is not available. Use {', '.join(choices[:-1])} or {choices[-1]}.")
 
 
 def check_keywords(given: Iterable[str], known: Sequence[str]) -> None:

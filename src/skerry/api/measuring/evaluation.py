@@ -19,6 +19,7 @@ from skerry.text import Tokenizer
 from skerry.user_files import passages, read_lines, user_path
 
 _WINDOW = 512
+_STDIN = "-"
 _PASSAGE = 1 << 18  # characters that are tokenized at a time, which bounds the tokenizer's memory
 _LARGEST_LOSS = 700.0  # whose exponential is still a float
 
@@ -40,7 +41,7 @@ def check_request(text: Source, window: int | None, max_tokens: int | None) -> N
     for name, value in (("window", window), ("max_tokens", max_tokens)):
         if value is not None:
             whole_number(name, value, 2)
-    if not (path := user_path("text", text)).exists() or path.is_dir():
+    if text != _STDIN and (not (path := user_path("text", text)).exists() or path.is_dir()):
         raise SkerryError(f"There is no text file at {text}. Check the path.")
 
 
@@ -130,7 +131,7 @@ def _tokenizers(models: Sequence[Model | Prepared]) -> list[Tokenizer]:
 def _read_tokens(models: Sequence[Model | Prepared], text: Source, limit: int | None) -> "array[int]":
     """A special token's spelling in the file stays text."""
     tokenizers, tokens = _tokenizers(models), array("i")
-    for passage in passages(read_lines(user_path("text", text), "the text"), _PASSAGE):
+    for passage in passages(read_lines(None if text == _STDIN else user_path("text", text), "the text"), _PASSAGE):
         encodings = [tokenizer.encode_shielded(tokenizer.shield(passage)) for tokenizer in tokenizers]
         if any(encoding != encodings[0] for encoding in encodings[1:]):
             raise SkerryError(
