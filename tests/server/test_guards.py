@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from skerry import SkerryError
+from skerry.server.access import Access
 from skerry.server.address import listen
-from skerry.server.guards import Access
 from skerry.server.limits import Limits
 from tests.server.harness import HI, Served, until
 

@@ -63,4 +63,4 @@ def test_a_stalled_engine_ends_the_process_with_an_error(folder):
 def test_other_commands_do_not_import_the_servers_libraries():
     program = "import sys, skerry.cli.commands, skerry.cli.chat, skerry.api.loading; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"fastapi", "starlette", "uvicorn", "pydantic", "prometheus_client"} & set(modules)
+    assert not {"starlette", "uvicorn", "pydantic", "prometheus_client"} & set(modules)

@@ -1,34 +1,35 @@
 """The routes."""
 
 import asyncio
-import base64
-import hashlib
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from skerry.api.answering.options import GenerationOptions
 from skerry.api.model import Model
+from skerry.server.access import Access, Gate
 from skerry.server.anthropic.requests import MessageBody
 from skerry.server.bodies import Body
+from skerry.server.connections import read_body
 from skerry.server.errors import Failure
-from skerry.server.guards import Access, Gate, Places, read_body
 from skerry.server.jobs import Job
 from skerry.server.limits import Limits
 from skerry.server.metrics import Metrics
 from skerry.server.openai.requests import ChatBody, CompletionBody
 from skerry.server.openai.response_requests import ResponseBody
+from skerry.server.page import page
+from skerry.server.places import Places
 from skerry.server.pump import Pump, Ticket
 from skerry.server.replies import EventOutlet, Reply, WholeOutlet
 from skerry.server.writers import Writer
@@ -47,25 +48,21 @@ class Service:
         self._created = int(time.time())
 
     def application(self, access: Access) -> ASGIApp:
-        # FastAPI's telemetry would record exceptions' messages, and its docs pages load scripts from elsewhere.
-        app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
-        app.add_exception_handler(HTTPException, _no_route)
-        for path, kind in (
-            ("/v1/chat/completions", ChatBody),
-            ("/v1/completions", CompletionBody),
-            ("/v1/responses", ResponseBody),
-            ("/v1/messages", MessageBody),
-        ):
-            app.router.add_route(path, _Generating(self, kind), ["POST"])  # type: ignore[arg-type]
-        app.router.add_route("/v1/messages/count_tokens", self._count_tokens, ["POST"])
-        app.router.add_route("/v1/models", self._models)
-        app.router.add_route("/v1/models/{name:path}", self._one_model)
-        app.router.add_route("/health", partial(self._health, access.api_key is None))
-        app.router.add_route("/metrics", self._metrics)
-        app.router.add_route("/experts", self._experts)
-        app.router.add_route("/", _page)
-        app.add_middleware(Gate, access, self.metrics, frozenset(r.path for r in app.routes if isinstance(r, Route)))
-        return app
+        routes = [
+            Route("/v1/chat/completions", _Generating(self, ChatBody), methods=["POST"]),
+            Route("/v1/completions", _Generating(self, CompletionBody), methods=["POST"]),
+            Route("/v1/responses", _Generating(self, ResponseBody), methods=["POST"]),
+            Route("/v1/messages", _Generating(self, MessageBody), methods=["POST"]),
+            Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route("/health", partial(self._health, access.api_key is None)),
+            Route("/metrics", self._metrics),
+            Route("/experts", self._experts),
+            Route("/", page),
+        ]
+        gate = Middleware(Gate, access, self.metrics, frozenset(route.path for route in routes))
+        return Starlette(routes=routes, middleware=[gate], exception_handlers={HTTPException: _no_route})
 
     async def _count_tokens(self, request: Request) -> Response:
         with self.places.take(1):
@@ -155,13 +152,3 @@ async def _no_route(request: Request, error: Exception) -> Response:
     response = failure.response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response
-
-
-def _page(request: Request) -> Response:
-    """The policy lets the page's own script and style run, and lets it reach this server alone."""
-    html = files("skerry.server").joinpath("page.html").read_text("utf-8")
-    policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
-    policy += "; frame-ancestors 'none'; require-trusted-types-for 'script'"
-    for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
-    return HTMLResponse(html, headers={"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff"})

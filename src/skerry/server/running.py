@@ -5,9 +5,10 @@ import socket
 
 import uvicorn
 
+from skerry.server.access import Access
 from skerry.server.address import is_loopback
 from skerry.server.app import Service
-from skerry.server.guards import Access, impatient_protocol
+from skerry.server.connections import impatient_protocol
 from skerry.server.watchdog import watch
 
 

@@ -1,12 +1,10 @@
-"""What is common to spelling an answer in any API: its running account, and its division into blocks."""
+"""What is common to spelling an answer in any API: its running account, and its log probabilities."""
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from pydantic_core import from_json
+from typing import Any
 
 from skerry.api.answering.chat import ChatPiece, ChatStream
 from skerry.api.answering.completion import Piece, Stream
@@ -111,65 +109,3 @@ class Writer(ABC):
         starts = {stop: text.find(stop, max(0, len(before) - len(stop) + 1)) for stop in stops}
         found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
         return min(found)[2].decode() if found else None
-
-
-@dataclass
-class Block:
-    """A run of reasoning, a run of text, or one tool call."""
-
-    index: int
-    kind: Literal["reasoning", "text", "call"]
-    call_id: str = ""
-    name: str = ""
-    parts: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.parts)
-
-    def arguments(self) -> Json:
-        """A call's, as far as they go: the answer may have been cut off."""
-        try:
-            parsed = from_json(self.text, allow_inf_nan=False, allow_partial=True)
-        except ValueError:
-            return {}
-        return parsed if isinstance(parsed, dict) else {}
-
-
-class BlockWriter(Writer):
-    """For an API whose one answer is a list of blocks, each of which is opened, extended and closed."""
-
-    def __init__(self) -> None:
-        self.blocks: list[Block] = []
-
-    def events(self, answer: Answer, piece: ChatPiece) -> Iterator[Event]:
-        if piece.reasoning:
-            yield from self._add("reasoning", piece.reasoning)
-        if piece.text:
-            yield from self._add("text", piece.text)
-        for call in piece.tool_calls:
-            yield from self._add("call", call.arguments, call.id or "", call.name or "")
-        if piece.finish_reason and self.blocks:
-            yield from self.block_closed(self.blocks[-1])
-
-    def _add(
-        self, kind: Literal["reasoning", "text", "call"], text: str, call_id: str = "", name: str = ""
-    ) -> Iterator[Event]:
-        last = self.blocks[-1] if self.blocks else None
-        if last is None or last.kind != kind or call_id not in ("", last.call_id):
-            if last:
-                yield from self.block_closed(last)
-            self.blocks.append(last := Block(len(self.blocks), kind, call_id, name))
-            yield from self.block_opened(last)
-        if text:
-            last.parts.append(text)
-            yield from self.block_extended(last, text)
-
-    @abstractmethod
-    def block_opened(self, block: Block) -> Iterable[Event]: ...
-
-    @abstractmethod
-    def block_extended(self, block: Block, text: str) -> Iterable[Event]: ...
-
-    @abstractmethod
-    def block_closed(self, block: Block) -> Iterable[Event]: ...

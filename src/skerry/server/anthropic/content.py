@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from skerry.server.blocks import Block, BlockWriter
 from skerry.server.errors import Failure
 from skerry.server.jobs import Json
-from skerry.server.writers import Block, BlockWriter, Event, new_id
+from skerry.server.writers import Event, new_id
 
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none, and the model should see it again
 

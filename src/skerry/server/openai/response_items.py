@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from skerry.api.answering.chat import ChatPiece
+from skerry.server.blocks import Block, BlockWriter
 from skerry.server.errors import Failure
 from skerry.server.jobs import Json
-from skerry.server.writers import Answer, Block, BlockWriter, Event, new_id
+from skerry.server.writers import Answer, Event, new_id
 
 
 class Callee(NamedTuple):
