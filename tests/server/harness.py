@@ -103,23 +103,29 @@ class Served:
         self.thread.join(30)
         assert not self.thread.is_alive()
 
-    def post_and_hold(self, path, body):
-        """A connection that has sent its request, and reads only when the test does."""
+    def post_and_hold(self, path, body, cut=None):
+        """A connection that has sent its request, or its bytes up to `cut`, and reads only when the test does."""
         connection, data = socket.socket(), json.dumps(body).encode()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(30)
         connection.connect(self.address)
-        connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-        )
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall((head.encode() + data)[:cut])
         return connection
 
     def await_idle(self):
         until(lambda: not self.service.places.taken and self.service.pump.step_began is None)
 
+    def check_unharmed(self):
+        """It still answers, and then holds nothing."""
+        assert self.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
+        self.await_idle()
+        now = self.service.model.statistics()
+        assert (now.held_pages, now.running, now.waiting) == (0, 0, 0)
 
-def until(condition):
-    deadline = time.monotonic() + 30
+
+def until(condition, nap=0.005, seconds=30):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.005)
+        time.sleep(nap)

@@ -3,9 +3,10 @@ import json
 import anthropic
 import pytest
 
-from tests.server.harness import HI, THOUGHT_AND_CALLS, UNFINISHED_CALL, WEATHER
+from tests.server.client_types import MESSAGES
+from tests.server.harness import HI, THOUGHT_AND_CALLS, UNFINISHED_CALL
 
-TOOLS = [{"name": "weather", "input_schema": WEATHER}]
+TOOLS = MESSAGES.tools()
 
 
 def both_ways(served, puppet, script, **fields):
@@ -59,12 +60,27 @@ def test_blocks_go_out_and_come_back(served, puppet, seen):
     for message in both_ways(served, puppet, THOUGHT_AND_CALLS, tools=TOOLS):
         thought, text, *calls = message.content
         assert (thought.thinking, text.text, message.stop_reason) == ("Ask.", "Wait.", "tool_use")
+        assert message.usage.output_tokens_details.thinking_tokens == len("Ask.")
         assert [call.input for call in calls] == [{"city": "007"}, {"city": "Tromsø"}]
     result = {"type": "tool_result", "tool_use_id": calls[0].id, "content": [{"type": "text", "text": "Rain"}]}
     answer = {"role": "user", "content": [result, {"type": "text", "text": "So?"}]}
     history = [*HI, {"role": "assistant", "content": message.content}, answer]
     served.anthropic.messages.create(model="any", messages=history, tools=TOOLS, max_tokens=1)
     assert f"{THOUGHT_AND_CALLS}<|end|><|turn|>tool: Rain<|end|><|turn|>user: So?<|end|>" in seen[-1]
+
+
+def test_messages_in_a_row_from_one_role_are_one_turn(served, seen):
+    said = [("user", "a"), ("user", "b"), ("assistant", "c"), ("assistant", "d"), ("user", "e")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    served.anthropic.messages.create(model="any", max_tokens=1, messages=messages)
+    assert seen[-1].startswith("<|turn|>user: a\nb<|end|><|turn|>assistant: c\nd<|end|><|turn|>user: e<|end|>")
+
+
+def test_a_system_message_for_one_turn_is_gone_in_the_next(served, seen):
+    messages = [*HI, {"role": "system", "content": "Just now", "clear_at": "next_user_message"}]
+    for later in ([], [{"role": "assistant", "content": "Yes"}, *HI]):
+        served.anthropic.beta.messages.create(model="any", max_tokens=1, messages=messages + later)
+    assert ["Just now" in prompt for prompt in seen] == [True, False]
 
 
 def test_requests_such_as_claude_code_sends_share_their_prefix(served, seen):

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,7 +14,9 @@ import openai
 import pytest
 
 from benchmarks.serving import greedy, load_round, prompts_for
+from skerry.server.jobs import Job
 from skerry.server.limits import Limits
+from tests.server.client_types import GENERATING
 from tests.server.harness import HI, Served, until
 
 CHAT = "/v1/chat/completions"
@@ -32,6 +35,28 @@ def test_a_disconnect_stops_within_a_step_and_the_retry_is_cached(served, model,
     assert (model.statistics().steps - steps, model.statistics().held_pages) == (1, 0)
     retry = served.http.post("/v1/completions", json=body | {"stream": False, "max_tokens": 1}).json()
     assert retry["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+
+
+@pytest.mark.parametrize("api", GENERATING, ids=str)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_may_leave_at_any_moment(served, model, puppet, api, stream, caplog, monkeypatch):
+    body = api.least | {"stream": stream, "max_output_tokens": 1900, **greedy(1900)}
+    generated = model.statistics().generated_tokens
+    for cut in (0, 9, -9, None):  # before the request, in its headers, in its body, and at its end
+        served.post_and_hold(api.path, body, cut).close()
+
+    opening, left, open_job = threading.Event(), threading.Event(), Job.open
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "open", lambda *given: (opening.set(), left.wait(30), open_job(*given))[2])
+        with served.post_and_hold(api.path, body):
+            assert opening.wait(30)
+        left.set()
+
+    puppet.before_step = lambda _: time.sleep(0.002)  # so that no answer can end first
+    with served.post_and_hold(api.path, body):
+        until(lambda: model.statistics().generated_tokens > generated + 5)
+    served.check_unharmed()
+    assert model.statistics().generated_tokens - generated < 1900 and not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -107,6 +132,45 @@ def test_a_client_that_stops_reading_or_sending_is_dropped_alone(model):
         with socket.create_connection(served.address, 30) as connection:
             connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
             assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_a_client_that_reads_slowly_gets_all_of_its_answer(model):
+    with Served(model, Limits(client_wait=0.5)) as served:
+        served.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        body = {"messages": HI, "logprobs": True, "top_logprobs": 20, **greedy(120)}
+        with served.post_and_hold(CHAT, body) as connection:
+            answer = b""
+            while not answer.endswith(b"}}}"):  # over a second, in reads of 4 KiB
+                part = connection.recv(4096)
+                assert part
+                answer += part
+                time.sleep(0.03)
+    assert len(answer) > 30 * 4096
+
+
+def test_stopping_lets_running_answers_finish_and_waits_for_no_idle_client(model, puppet):
+    with Served(model, Limits()) as served, ThreadPoolExecutor() as pool, served.post_and_hold(CHAT, {}, 9) as idle:
+        with puppet.holding():
+            bodies = [{"messages": HI, "stream": stream, **greedy(9)} for stream in (False, True)]
+            whole, streamed = (pool.submit(served.http.post, CHAT, json=body) for body in bodies)
+            until(lambda: served.service.places.taken == 2)
+            served.server.should_exit = True
+            assert idle.recv(1) == b""
+        assert whole.result().json()["usage"]["completion_tokens"] == 9
+        assert streamed.result().text.endswith("data: [DONE]\n\n")
+    assert model.statistics().held_pages == 0
+
+
+def test_ten_times_the_queue_get_an_answer_or_a_429(served, puppet):
+    served.await_idle()
+    with ExitStack() as stack:
+        with puppet.holding():
+            body = {"messages": HI, "max_tokens": 2}
+            clients = [stack.enter_context(served.post_and_hold(CHAT, body)) for _ in range(320)]
+            assert clients.pop().recv(12) == b"HTTP/1.1 429"
+        statuses = Counter(client.recv(12)[-3:] for client in clients)
+    assert statuses == {b"200": 32, b"429": 287}
+    served.check_unharmed()
 
 
 def test_unfinished_headers_are_dropped_and_a_slow_answer_is_not(model, puppet):

@@ -114,3 +114,22 @@ def test_a_fault_is_logged_without_the_prompt(served, model, monkeypatch, caplog
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "KeyError" in caplog.text and "in broken" in caplog.text
     assert secret not in caplog.text + "".join(capfd.readouterr())
+
+
+def test_nothing_that_a_client_sends_reaches_the_log_the_metrics_or_a_header(model, caplog, capfd):
+    with Served(model, Limits(), "private") as served:
+        headers = {"Authorization": "Bearer private", "User-Agent": "private"}
+        body = {"model": "private", "messages": [{"role": "user", "content": "private"}], "max_tokens": 1}
+        responses = [
+            served.http.post(f"{CHAT}?key=private", json=body, headers=headers),
+            served.http.post(CHAT, json=body | {"tool_choice": "private"}, headers=headers),
+            served.http.post(CHAT, json=body, headers={"Authorization": "Bearer private2"}),
+            served.http.get("/private%0d%0aPrivate:%20<b>", headers=headers),
+            served.http.get("/v1/models/private", headers=headers),
+            served.http.get("/metrics/?private", headers=headers),
+        ]
+        metrics = served.http.get("/metrics", headers=headers).text
+    assert [response.status_code for response in responses] == [200, 400, 401, 404, 404, 404]
+    assert {response.headers["content-type"] for response in responses} == {"application/json"}
+    logged = [record.getMessage() for record in caplog.records]
+    assert "private" not in str([metrics, logged, capfd.readouterr(), *(each.headers for each in responses)]).lower()

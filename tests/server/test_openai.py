@@ -4,9 +4,10 @@ import numpy as np
 import openai
 import pytest
 
-from tests.server.harness import HI, THOUGHT_AND_CALLS, UNFINISHED_CALL, WEATHER
+from tests.server.client_types import CHAT
+from tests.server.harness import HI, THOUGHT_AND_CALLS, UNFINISHED_CALL
 
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
+TOOLS = CHAT.tools()
 
 
 def chat(served, **request):
@@ -112,10 +113,15 @@ def test_parts_template_variables_and_harmless_fields(served, seen):
     harmless = {"user": "u", "store": False, "metadata": {"a": "b"}, "modalities": ["text"], "stop": None}
     extra = {"chat_template_kwargs": {"enable_thinking": False}, "not_invented_yet": 1, "best_of": 1}
     done = chat(served, messages=messages, max_tokens=0, seed=-1, **harmless, extra_body=extra)
-    chat(served, messages=messages, max_tokens=1, extra_body=extra)  # an empty answer does not wait for the engine
     assert set(seen) == {"(quick)<|turn|>user: a<|end|><|end|><|turn|>assistant: "}
     assert done.usage.prompt_tokens == len("(quick)user: a<|end|>assistant: ") + 3  # the user's <|end|> is text
     assert (done.choices[0].message.content, done.choices[0].finish_reason) == ("", "length")
+
+
+def test_every_instruction_is_shown(served, seen):
+    system, developer = ({"role": role, "content": role.title()} for role in ("system", "developer"))
+    chat(served, messages=[system, *HI, developer, *HI], max_tokens=1)
+    assert "system: System<|end|>" in seen[-1] and "system: Developer<|end|>" in seen[-1]
 
 
 def test_a_repeated_prompt_is_cached(served):
@@ -135,6 +141,8 @@ def test_a_repeated_prompt_is_cached(served):
         ({"n": 0}, "n: "),
         ({"n": 33}, "queue holds 32"),
         ({"stop": [1]}, "stop.0"),
+        ({"stop": "x" * 1025}, "stop: .*at most 1024"),
+        ({"tools": [TOOLS[0] | {"type": "fuction"}]}, "must be a function"),
         ({"max_tokens": "3"}, "max_tokens"),
         ({"logit_bias": {"258": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "needs logprobs"),

@@ -3,9 +3,10 @@ import json
 import openai
 import pytest
 
-from tests.server.harness import HI, THOUGHT_AND_CALLS, WEATHER
+from tests.server.client_types import RESPONSES
+from tests.server.harness import HI, THOUGHT_AND_CALLS
 
-TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]
+TOOLS = RESPONSES.tools()
 
 
 def both_ways(served, puppet, script, **request):
@@ -42,6 +43,13 @@ def test_items_go_out_and_come_back(served, puppet, seen):
     result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": "Rain"}
     served.openai.responses.create(model="any", input=[*HI, *response.output, result], tools=TOOLS, max_output_tokens=1)
     assert seen[-1].endswith(f"{THOUGHT_AND_CALLS}<|end|><|turn|>tool: Rain<|end|><|turn|>assistant: ")
+
+
+def test_logprobs_are_those_of_the_text_alone(served, puppet):
+    events, _, whole = both_ways(served, puppet, THOUGHT_AND_CALLS, input="Hi", tools=TOOLS, top_logprobs=1)
+    [done] = [event for event in events if event.type == "response.output_text.done"]
+    for entries in (done.logprobs, whole.output[1].content[0].logprobs):
+        assert "".join(entry.token for entry in entries) == "Wait."
 
 
 def test_a_request_such_as_codex_sends(served, puppet, seen):

@@ -82,6 +82,6 @@ class Gate:
         except Exception as error:
             failure = as_failure(error)
             if not started:
-                await failure.response(scope["path"])(scope, receive, counting)
+                await failure.response(scope)(scope, receive, counting)
         except asyncio.CancelledError:  # the process is exiting without waiting
             pass

@@ -62,7 +62,9 @@ class Service:
             Route("/", page),
         ]
         gate = Middleware(Gate, access, self.metrics, frozenset(route.path for route in routes))
-        return Starlette(routes=routes, middleware=[gate], exception_handlers={HTTPException: _no_route})
+        app = Starlette(routes=routes, middleware=[gate], exception_handlers={HTTPException: _no_route})
+        app.router.redirect_slashes = False  # behind a proxy, it would send clients to the wrong host, or to plain HTTP
+        return app
 
     async def _count_tokens(self, request: Request) -> Response:
         with self.places.take(1):
@@ -85,7 +87,8 @@ class Service:
         }
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card()], "has_more": False})
+        paging = {"has_more": False, "first_id": self.name, "last_id": self.name}
+        return JSONResponse({"object": "list", "data": [self._card()], **paging})
 
     async def _one_model(self, request: Request) -> Response:
         if request.path_params["name"] != self.name:
@@ -127,7 +130,7 @@ class _Generating:
                 outlet = (
                     EventOutlet(send, writer, service.limits)
                     if streaming
-                    else WholeOutlet(send, writer, service.limits, scope["path"])
+                    else WholeOutlet(send, writer, service.limits, scope)
                 )
                 ticket = Ticket(streams, outlet.gathering)
                 try:
@@ -149,6 +152,6 @@ class _Generating:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     failure = Failure(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}.")
-    response = failure.response(request.scope["path"])
+    response = failure.response(request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -23,6 +23,7 @@ class Block:
     call_id: str = ""
     name: str = ""
     parts: list[str] = field(default_factory=list)
+    cut_off: bool = False  # by the limit on tokens
 
     @property
     def text(self) -> str:
@@ -51,6 +52,7 @@ class BlockWriter(Writer):
         for call in piece.tool_calls:
             yield from self._add("call", call.arguments, call.id or "", call.name or "")
         if piece.finish_reason and self.blocks:
+            self.blocks[-1].cut_off = piece.finish_reason == "length"
             yield from self.block_closed(self.blocks[-1])
 
     def _add(self, kind: Kind, text: str, call_id: str = "", name: str = "") -> Iterator[Event]:

@@ -4,7 +4,7 @@ import codecs
 from abc import abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import from_json
@@ -12,11 +12,15 @@ from pydantic_core import from_json
 from skerry.api.answering.options import GenerationOptions
 from skerry.server.errors import Failure, unsupported
 from skerry.server.jobs import Job, Json
-from skerry.server.limits import LONGEST_STOP, MOST_STOPS
+from skerry.server.limits import LONGEST_STOP, MOST_BRACKETS, MOST_STOPS
 from skerry.server.writers import Writer
 
+_T = TypeVar("_T")
+
+# Checking stops at the first wrong entry. A body has room for millions, and each error takes a kilobyte.
+Many = Annotated[list[_T], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
-Stops = Annotated[list[Stop], Field(max_length=MOST_STOPS)]
+Stops = Annotated[Many[Stop], Field(max_length=MOST_STOPS)]
 
 # Other local servers' fields that would change the answer, each with the value at which it does nothing.
 _EXTENSIONS = MappingProxyType(
@@ -40,10 +44,16 @@ class Shape(BaseModel):
 
     model_config = ConfigDict(strict=True, defer_build=True)
 
+    readable: ClassVar[tuple[str, ...]] = ()  # if there are any, an object of another "type" is not looked into
+
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _what_counts(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if cls.readable and given.get("type") not in (None, *cls.readable):
+            return {"type": given["type"]}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class Body(Shape):
@@ -65,6 +75,8 @@ class Body(Shape):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        if raw.count(b"{") + raw.count(b"[") > MOST_BRACKETS:
+            raise Failure(413, f"The body has over {MOST_BRACKETS} opening brackets. Send less.", "body_too_large")
         try:
             given = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
@@ -72,7 +84,7 @@ class Body(Shape):
         if not isinstance(given, dict):
             raise Failure(400, "The body must be a JSON object.")
         for name, harmless in {**_EXTENSIONS, **cls.refused}.items():
-            if given.get(name) not in (None, "", [], harmless):
+            if given.get(name) not in (None, "", [], {}, harmless):
                 raise unsupported(name, param=name)
         return cls.model_validate(given)
 
@@ -105,20 +117,3 @@ class Body(Shape):
         if thinks is not None:
             variables |= {"enable_thinking": thinks, "thinking": thinks}
         return variables | self.chat_template_kwargs
-
-
-def function_tool(name: str, description: str, parameters: Json | None, strict: bool = False) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function | {"strict": True} if strict else function}
-
-
-def function_choice(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
-
-
-def function_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def not_text(kind: str) -> Failure:
-    return unsupported(f"Content of type {kind}", "This server takes text only.")

@@ -1,6 +1,7 @@
 """How much a client may send, and how long it may keep the server waiting."""
 
 import asyncio
+import math
 
 from starlette.requests import ClientDisconnect, Request
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -60,10 +61,18 @@ def impatient_protocol(patience: float) -> type[asyncio.Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._drop = self.loop.call_later(patience, self.transport.abort)  # closing would wait to send the rest
+            self._await_reading(math.inf)
+
+        def _await_reading(self, unsent_before: float) -> None:
+            """A slow client may take as long as it needs, so long as it keeps reading."""
+            unsent = self.transport.get_write_buffer_size()
+            if unsent < unsent_before:
+                self._unread = self.loop.call_later(patience, self._await_reading, unsent)
+            else:
+                self.transport.abort()  # closing would wait to send the rest
 
         def resume_writing(self) -> None:
             super().resume_writing()
-            self._drop.cancel()
+            self._unread.cancel()
 
     return Impatient

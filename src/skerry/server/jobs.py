@@ -51,6 +51,11 @@ class Job:
     def answers(self) -> int:
         return len(self.prompts) * self.choices
 
+    @property
+    def only_warms(self) -> bool:
+        """Asking for no tokens is how clients have a prompt computed into the cache."""
+        return self.options.get("max_tokens") == 0
+
     def with_defaults(self, defaults: GenerationOptions) -> "Job":
         options: Json = {"max_tokens": self.usual_max_tokens}
         for given in (defaults, self.options):
@@ -59,10 +64,13 @@ class Job:
 
     def open(self, model: Model) -> list[Stream | ChatStream]:
         """Renders and tokenizes, which is slow. The streams are not started."""
+        options = self.options.copy()
+        if self.only_warms:
+            options["max_tokens"] = 1  # which the writer drops
         streams: list[Stream | ChatStream] = []
         for prompt in self.prompts:
             if isinstance(prompt, Chat):
-                streams += prompt.streams(model, self.choices, self.options)
+                streams += prompt.streams(model, self.choices, options)
             else:
-                streams += model.streams(self.choices, prompt, **self.options)
+                streams += model.streams(self.choices, prompt, **options)
         return streams

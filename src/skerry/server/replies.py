@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from pydantic_core import to_json
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from skerry.server.errors import Failure, as_failure
+from skerry.server.jobs import Json
 from skerry.server.limits import Limits
 from skerry.server.metrics import Metrics
 from skerry.server.pump import Ticket
@@ -22,6 +23,11 @@ _EVENT_HEADERS = (
 _JSON_HEADER = (b"content-type", b"application/json")
 # JSON may hold these bare, but some clients cut lines wherever Unicode does.
 _LINE_BREAKS = tuple((chr(code).encode(), rb"\u%04x" % code) for code in (0x85, 0x2028, 0x2029))
+
+
+def _encoded(value: Json) -> bytes:
+    """A number such as 1e999, from a client or the model, has been read as infinity, which JSON cannot spell."""
+    return to_json(value, inf_nan_mode="null")
 
 
 class _Gone(Failure):
@@ -61,7 +67,7 @@ class EventOutlet:
         if isinstance(event, bytes):
             return event + b"\n\n"
         name = f"event: {event['type']}\n".encode() if "type" in event else b""
-        data = to_json(event)
+        data = _encoded(event)
         for line_break, escape in _LINE_BREAKS:
             data = data.replace(line_break, escape)
         return name + b"data: " + data + b"\n\n"
@@ -72,8 +78,8 @@ class WholeOutlet:
 
     gathering = 1.0
 
-    def __init__(self, send: Send, writer: Writer, limits: Limits, path: str) -> None:
-        self._send, self._writer, self._limits, self._path = send, writer, limits, path
+    def __init__(self, send: Send, writer: Writer, limits: Limits, scope: Scope) -> None:
+        self._send, self._writer, self._limits, self._scope = send, writer, limits, scope
         self.heartbeat_due = time.monotonic() + limits.status_wait
         self._started = False
 
@@ -91,13 +97,13 @@ class WholeOutlet:
 
     async def close(self, events: Iterable[Event]) -> None:
         await self.write(events)
-        await self._write(to_json(self._writer.whole()), more=False)
+        await self._write(_encoded(self._writer.whole()), more=False)
 
     async def fail(self, failure: Failure) -> None:
         """Once the status is out, the body is left unfinished, so that no client takes it for an answer."""
         if not self._started:
             raise failure
-        await self._write(to_json(failure.body(self._path)), more=True)
+        await self._write(bytes(failure.response(self._scope).body), more=True)
 
     async def _write(self, body: bytes, more: bool) -> None:
         if not self._started:

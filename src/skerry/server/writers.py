@@ -51,6 +51,9 @@ class Writer(ABC):
 
     def take(self, index: int, piece: Piece | ChatPiece) -> Iterable[Event]:
         answer = self.answers[index]
+        if self.job.only_warms:
+            answer.finish_reason = "length"
+            return ()
         answer.tokens.append(piece.token)
         answer.reasoning_tokens += isinstance(piece, ChatPiece) and bool(piece.reasoning)
         answer.finish_reason = piece.finish_reason

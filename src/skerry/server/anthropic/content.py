@@ -69,6 +69,7 @@ class MessageWriter(BlockWriter):
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": len(self.answers[0].tokens),
+            "output_tokens_details": {"thinking_tokens": self.answers[0].reasoning_tokens},
         }
 
 

@@ -7,15 +7,31 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from skerry.server.anthropic.content import MessageWriter
-from skerry.server.bodies import Body, Shape, Stops, function_call, function_choice, function_tool, not_text
-from skerry.server.errors import Failure, unsupported
+from skerry.server.bodies import Body, Many, Shape, Stops
+from skerry.server.conversations import function_call, function_choice, function_tool, lines, whole_turns
+from skerry.server.errors import Failure, not_text, unsupported
 from skerry.server.jobs import Chat, Job, Json
 
 # Claude Code opens its system prompt with this. It differs from one request to the next, so no prefix would be reused.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;)*\s*")
 
 
+class Source(Shape):
+    """Of a document."""
+
+    type: str
+    data: str = ""
+    content: "Many[Block] | str" = ""
+
+    def as_text(self) -> str:
+        if self.type not in ("text", "content"):
+            raise not_text(f"document ({self.type})")
+        return self.data or _text(self.content)
+
+
 class Block(Shape):
+    readable = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result", "document")
+
     type: str
     text: str = ""
     thinking: str = ""
@@ -24,10 +40,11 @@ class Block(Shape):
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
     tool_name: str = ""
-    content: "list[Block] | str | Json" = ""
+    content: "Many[Block] | str" = ""
     is_error: bool = False
     title: str = ""
-    source: Json | str = ""
+    context: str = ""
+    source: Source | str = ""  # a search result's is its address
 
     @property
     def hosted(self) -> bool:
@@ -39,40 +56,41 @@ class Block(Shape):
             return self.text
         if self.type == "tool_reference":
             return self.tool_name
-        if self.type == "search_result":
-            return f"{self.title}\n{self.source}\n{_text(self.content)}"
-        if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
-            return f"{self.title}\n{self.source.get('data', '')}".removeprefix("\n")
+        if self.type in ("search_result", "document"):
+            source = self.source if isinstance(self.source, str) else self.source.as_text()
+            return lines((self.title, self.context, source, _text(self.content)))
         raise not_text(self.type)
 
 
-def _text(content: list[Block] | str | Json) -> str:
-    if isinstance(content, dict):
-        raise Failure(400, "content must be a string or a list of blocks.")
-    return content if isinstance(content, str) else "\n".join(block.as_text() for block in content)
+def _text(content: list[Block] | str) -> str:
+    return content if isinstance(content, str) else lines(block.as_text() for block in content)
 
 
 class Message(Shape):
     role: Literal["user", "assistant", "system"]
-    content: list[Block] | str
+    content: Many[Block] | str | None = None  # a system message may have only settings, which are ignored
+    clear_at: str = "never"
 
-    def turns(self) -> Iterator[Json]:
-        blocks = [Block(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if block.type == "tool_result"]
-        for block in results:
-            text = ("Error: " if block.is_error else "") + _text(block.content)
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
-        said = [b for b in blocks if not b.hosted and b.type not in ("tool_result", "tool_use", "thinking")]
-        turn: Json = {"role": self.role, "content": _text(said)}
-        if thought := "".join(block.thinking for block in blocks):
-            turn["reasoning_content"] = thought
-        if calls := [function_call(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]:
-            turn["tool_calls"] = calls
-        if said or not results:
-            yield turn
+    def parts(self) -> Iterator[Json]:
+        """As messages of their own. The results of tools come first, since they must follow the calls."""
+        if self.content is None and self.role != "system":
+            raise Failure(400, f"A message from the {self.role} has no content. Give it some.", param="messages")
+        blocks = [Block(type="text", text=self.content)] if isinstance(self.content, str) else self.content or []
+        for block in sorted(blocks, key=lambda block: block.type != "tool_result"):
+            if block.type == "tool_result":
+                text = ("Error: " if block.is_error else "") + _text(block.content)
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+            elif block.type == "tool_use":
+                yield {"role": self.role, "tool_calls": [function_call(block.id, block.name, block.input)]}
+            elif block.type == "thinking":
+                yield {"role": self.role, "reasoning_content": block.thinking}
+            elif not block.hosted:
+                yield {"role": self.role, "content": block.as_text()}
 
 
 class Tool(Shape):
+    readable = ("custom",)
+
     type: str = "custom"
     name: str = ""
     description: str = ""
@@ -101,22 +119,19 @@ class OutputConfig(Shape):
 
 
 class MessageBody(Body):
-    refused: ClassVar[Mapping[str, object]] = dict.fromkeys(("thread", "resumption", "compaction"))
+    refused: ClassVar[Mapping[str, object]] = {"thread": None, "compaction": None, "resumption": {"type": "disabled"}}
 
-    messages: list[Message] = Field(min_length=1)
-    system: list[Block] | str = ""
+    messages: Many[Message] = Field(min_length=1)
+    system: Many[Block] | str = ""
     max_tokens: int | None = None
     stop_sequences: Stops | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Many[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None  # the beta's name
 
     def chat(self) -> Chat:
-        system = _BILLING.sub("", _text(self.system))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += (turn for message in self.messages for turn in message.turns())
         tools = [
             function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools if t.type == "custom"
         ]
@@ -124,7 +139,7 @@ class MessageBody(Body):
         form = self.output_config.format or self.output_format
         thinks = None if self.thinking is None else self.thinking.type != "disabled"
         return Chat(
-            messages,
+            self._turns(),
             tools or None,
             function_choice(choice.name) if choice.type == "tool" else choice.type.replace("any", "required"),
             {"type": "json_schema", "json_schema": {"name": "output", "schema": form.json_schema}} if form else None,
@@ -141,3 +156,12 @@ class MessageBody(Body):
 
     def writer(self, model_name: str) -> MessageWriter:
         return MessageWriter(model_name)
+
+    def _turns(self) -> list[Json]:
+        last_user = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=0)
+        parts = [{"role": "system", "content": _BILLING.sub("", _text(self.system))}]
+        for at, message in enumerate(self.messages):
+            if message.clear_at != "next_user_message" or at >= last_user:
+                parts += message.parts()
+        turns = whole_turns(parts, ("system", "user", "assistant"))
+        return [turn for turn in turns if turn["role"] != "system" or turn["content"]]

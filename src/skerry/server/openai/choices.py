@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from skerry.api.answering.chat import ChatPiece
 from skerry.api.answering.completion import Piece
+from skerry.server.conversations import function_call
 from skerry.server.errors import Failure
 from skerry.server.jobs import Json
 from skerry.server.writers import Answer, Event, Writer, new_id
@@ -36,9 +37,7 @@ class _ChoicesWriter(Writer):
     def _spell_logprobs(self, entries: list[Json]) -> Json: ...
 
     def opening(self) -> Iterator[Event]:
-        for answer in self.answers:
-            if answer.finish_reason:
-                yield self._chunk([self._choice(answer, self._delta(None), [])])
+        yield from ()
 
     def events(self, answer: Answer, piece: Piece | ChatPiece) -> Iterator[Event]:
         entries, delta = self.logprobs(answer, piece), self._delta(piece)
@@ -54,6 +53,9 @@ class _ChoicesWriter(Writer):
         yield failure.for_openai()
 
     def closing(self) -> Iterator[Event]:
+        for answer in self.answers:
+            if not answer.tokens:  # so no chunk has had its finish_reason
+                yield self._chunk([self._choice(answer, self._delta(None), [])])
         if self._final_usage:
             yield self._chunk([]) | {"usage": self._usage()}
         yield b"data: [DONE]"
@@ -90,13 +92,12 @@ class ChatWriter(_ChoicesWriter):
         for answer in self.answers:
             delta = {"role": "assistant", "content": ""}
             yield self._chunk([{"index": answer.index, "delta": delta, "logprobs": None, "finish_reason": None}])
-        yield from super().opening()
 
     def _delta(self, piece: ChatPiece | None) -> Json:
         if piece is None:
             return {"delta": {}}
         calls = [
-            {"index": call.index} | _call(call.id, call.name, call.arguments)
+            {"index": call.index} | function_call(call.id, call.name, call.arguments)
             if call.id
             else {"index": call.index, "function": {"arguments": call.arguments}}
             for call in piece.tool_calls
@@ -110,15 +111,11 @@ class ChatWriter(_ChoicesWriter):
         if reasoning := "".join(piece.reasoning for piece in pieces):
             message["reasoning_content"] = reasoning
         if calls:
-            message |= {"content": text or None, "tool_calls": [_call(c.id, c.name, c.arguments) for c in calls]}
+            message |= {"content": text or None, "tool_calls": [function_call(*call) for call in calls]}
         return {"message": message}
 
     def _spell_logprobs(self, entries: list[Json]) -> Json:
         return {"content": entries, "refusal": None}
-
-
-def _call(call_id: str, name: str | None, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class CompletionWriter(_ChoicesWriter):

@@ -6,13 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from skerry.api.answering.options import GenerationOptions
-from skerry.server.bodies import Body, Shape, Stop, Stops
-from skerry.server.errors import Failure, unsupported
+from skerry.server.bodies import Body, Many, Shape, Stop, Stops
+from skerry.server.errors import Failure, not_text, unsupported
 from skerry.server.jobs import Chat, Job, Json
 from skerry.server.limits import MOST_ALTERNATIVES, MOST_CHOICES
 from skerry.server.openai.choices import ChatWriter, CompletionWriter
 
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -27,7 +28,7 @@ class ChoicesBody(Body):
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: int | None = None
     stop: Stops | Stop | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    logit_bias: dict[TokenId, float] = Field(default_factory=dict, fail_fast=True)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     def options(self, max_tokens: int | None, alternatives: int | None) -> GenerationOptions:
@@ -42,7 +43,7 @@ class ChoicesBody(Body):
 
 class AllowedTools(Shape):
     mode: Literal["auto", "required"]
-    tools: list[Json]
+    tools: Many[Json]
 
 
 class ChatBody(ChoicesBody):
@@ -53,8 +54,8 @@ class ChatBody(ChoicesBody):
         "verbosity": "medium",
     }
 
-    messages: list[Json]
-    tools: list[Json] = Field(default_factory=list)
+    messages: Many[Json]
+    tools: Many[Json] = Field(default_factory=list)
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
     response_format: Json | None = None
@@ -66,31 +67,53 @@ class ChatBody(ChoicesBody):
     def job(self) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise Failure(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if any(tool.get("type") == "custom" for tool in self.tools):
-            raise unsupported("A custom tool", "Use a function, or /v1/responses.", "tools")
-        tools, choice = [tool for tool in self.tools if tool.get("type", "function") == "function"], self.tool_choice
-        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            allowed = AllowedTools.model_validate(choice.get("allowed_tools"))
-            names = [_name(tool) for tool in allowed.tools]
-            tools, choice = [tool for tool in tools if _name(tool) in names], allowed.mode
+        messages, (tools, choice) = [*map(_in_text, self.messages)], self._tools_and_choice()
         variables = self.template_variables(self.reasoning_effort)
-        chat = Chat(self.messages, tools or None, choice, self.response_format, self.parallel_tool_calls, variables)
+        chat = Chat(messages, tools or None, choice, self.response_format, self.parallel_tool_calls, variables)
         longest = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return Job([chat], self.options(longest, self.top_logprobs if self.logprobs else None), self.n)
 
     def writer(self, model_name: str) -> ChatWriter:
         return ChatWriter(model_name, self.stream_options.include_usage, self.stream_options.continuous_usage_stats)
 
+    def _tools_and_choice(self) -> tuple[list[Json], str | Json | None]:
+        """Hosted tools are left out."""
+        if any(tool.get("type") == "custom" for tool in self.tools):
+            raise unsupported("A custom tool", "Use a function, or /v1/responses.", "tools")
+        tools = [tool for tool in self.tools if "function" in tool or tool.get("type") in (None, "function")]
+        if isinstance(self.tool_choice, dict) and self.tool_choice.get("type") == "allowed_tools":
+            allowed = AllowedTools.model_validate(self.tool_choice.get("allowed_tools"))
+            names = set(map(_name, allowed.tools))
+            return [tool for tool in tools if _name(tool) in names], allowed.mode
+        return tools, self.tool_choice
 
-def _name(tool: Json) -> Any:
+
+def _name(tool: Json) -> str:
     function = tool.get("function")
-    return function.get("name") if isinstance(function, dict) else None
+    return str(function.get("name")) if isinstance(function, dict) else ""
+
+
+def _in_text(message: Json) -> Json:
+    """No template reads these parts of an earlier message, so they would be lost without a word."""
+    if message.get("function_call") or message.get("role") == "function":
+        raise unsupported("An earlier function_call or its result", "Use tool_calls and the role tool.", "messages")
+    if message.get("audio"):
+        raise not_text("audio")
+    content = message.get("content")
+    if not content and message.get("refusal"):
+        content = message["refusal"]
+    return message | {"content": [*map(_as_text, content)] if isinstance(content, list) else content}
+
+
+def _as_text(part: Any) -> Any:
+    is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+    return {"type": "text", "text": part.get("refusal")} if is_refusal else part
 
 
 class CompletionBody(ChoicesBody):
     refused: ClassVar[Mapping[str, object]] = {"suffix": None, "response_format": {"type": "text"}, "tools": None}
 
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
     logprobs: Alternatives | None = None
 
     def job(self) -> Job:

@@ -53,9 +53,10 @@ class ResponseWriter(BlockWriter):
 
     def whole(self) -> Json:
         (prompt, cached), [answer] = self.prompt_tokens(), self.answers
-        cut = answer.finish_reason == "length"
+        cut = answer.finish_reason == "length" and not self.job.only_warms
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "completed_at": None if cut else int(time.time()),
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
@@ -77,18 +78,19 @@ class ResponseWriter(BlockWriter):
 
     def block_extended(self, block: Block, text: str) -> Iterator[Event]:
         if block.kind == "text":
-            entries, self._unsent = self._unsent, []
+            entries = self._unsent if len(block.parts) > 1 else _from_start_of(text, self._unsent)
             self._entries += entries
-            yield self._about(block, "output_text.delta", delta=text, logprobs=entries)
+            self._unsent = []
+            yield self._about(block, "output_text.delta", delta=text, logprobs=_without_bytes(entries))
         elif block.kind == "reasoning":
             yield self._about(block, "reasoning_text.delta", delta=text)
         elif not self._callee(block).custom:
             yield self._about(block, "function_call_arguments.delta", delta=text)
 
     def block_closed(self, block: Block) -> Iterator[Event]:
-        item = self._item(block, "incomplete" if self.answers[0].finish_reason == "length" else "completed")
+        item = self._item(block, "incomplete" if block.cut_off else "completed")
         if block.kind == "text":
-            yield self._about(block, "output_text.done", text=block.text, logprobs=self._entries)
+            yield self._about(block, "output_text.done", text=block.text, logprobs=_without_bytes(self._entries))
         elif block.kind == "reasoning":
             yield self._about(block, "reasoning_text.done", text=block.text)
         elif self._callee(block).custom:
@@ -139,3 +141,19 @@ class ResponseWriter(BlockWriter):
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _from_start_of(text: str, entries: list[Json]) -> list[Json]:
+    """Leaves out the tokens before a block's first text, such as the mark that closes reasoning."""
+    start = bytes(byte for entry in entries for byte in entry["bytes"]).rfind(text.encode())
+    ends = itertools.accumulate(len(entry["bytes"]) for entry in entries)
+    return [entry for entry, end in zip(entries, ends, strict=True) if end > start]
+
+
+def _without_bytes(entries: list[Json]) -> list[Json]:
+    """As events have them."""
+
+    def brief(entry: Json) -> Json:
+        return {"token": entry["token"], "logprob": entry["logprob"]}
+
+    return [brief(entry) | {"top_logprobs": [*map(brief, entry["top_logprobs"])]} for entry in entries]

@@ -5,24 +5,42 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from skerry.server.bodies import Body, Shape, function_call, function_choice, function_tool, not_text
-from skerry.server.errors import Failure, unsupported
+from skerry.server.bodies import Body, Many, Shape
+from skerry.server.conversations import function_call, function_choice, function_tool, lines, whole_turns
+from skerry.server.errors import Failure, not_text, unsupported
 from skerry.server.jobs import Chat, Job, Json
 from skerry.server.openai.requests import Alternatives, Effort
 from skerry.server.openai.response_items import Callee, ResponseWriter
 
 # What is left in a conversation by tools that only OpenAI can run.
 _HOSTED_ITEMS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp_", "tool_search")
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_MORE_TOOLS = ("additional_tools", "tool_search_output")
+_SEND_ALL = "Send the whole conversation as text."
 
 
 class Tool(Shape):
+    readable = ("function", "custom", "namespace")
+
     type: str
     name: str = ""
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
     format: Json = Field(default_factory=dict)  # of a custom tool's input
-    tools: list["Tool"] = Field(default_factory=list)  # of a namespace
+    tools: Many["Tool"] = Field(default_factory=list)  # of a namespace
+
+    def callees(self, namespace: str | None = None) -> Iterator[tuple[Callee, "Tool"]]:
+        """Hosted tools are left out. A namespace's description is shown once, with its first tool."""
+        if self.type == "namespace":
+            for index, tool in enumerate(self.tools):
+                description = tool.description if index else lines((self.description, tool.description))
+                yield from tool.model_copy(update={"description": description}).callees(self.name)
+        elif self.type in ("function", "custom"):
+            if not self.name:
+                raise Failure(400, "Each function or custom tool needs a name.", param="tools")
+            yield Callee(self.name, namespace, self.type == "custom"), self
 
     def as_function(self, name: str) -> Json:
         if self.type == "function":
@@ -32,6 +50,11 @@ class Tool(Shape):
             text["description"] += f" It follows this {self.format.get('syntax')} grammar:\n{grammar}"
         schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
         return function_tool(name, self.description, schema)
+
+    def repeated(self) -> Json:
+        """As a response lists it. The specification has these two keys in every function."""
+        given = self.model_dump(exclude_unset=True)
+        return {"parameters": None, "strict": False} | given if self.type == "function" else given
 
 
 class Part(Shape):
@@ -46,21 +69,42 @@ def _text(content: str | list[Part]) -> str:
     for part in content:
         if part.text is None and part.refusal is None:
             raise not_text(part.type)
-    return "\n".join(part.text or part.refusal or "" for part in content)
+    return lines(part.text or part.refusal or "" for part in content)
 
 
 class Item(Shape):
+    readable = (*_CALLS, *_RESULTS, *_MORE_TOOLS, "message", "reasoning")
+
     type: str = "message"
     role: str = ""
-    content: list[Part] | str = ""
-    summary: list[Part] = Field(default_factory=list)
+    content: Many[Part] | str = ""
+    summary: Many[Part] = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: str | Json = ""
     input: str = ""
-    output: list[Part] | str = ""
-    tools: list[Tool] = Field(default_factory=list)
+    output: Many[Part] | str = ""
+    tools: Many[Tool] = Field(default_factory=list)
+
+    def as_message(self) -> Json | None:
+        """None for what the model is not shown."""
+        if self.type == "message":
+            if not self.role:
+                raise unsupported("A reference to an item, or a message with no role,", _SEND_ALL, "input")
+            return {"role": self.role, "content": _text(self.content)}
+        if self.type == "reasoning":
+            thought = _text(self.content or self.summary)
+            return {"role": "assistant", "reasoning_content": thought} if thought else None
+        if self.type in _CALLS:
+            arguments = self.arguments if self.type == "function_call" else {"input": self.input}
+            call = function_call(self.call_id, Callee(self.name, self.namespace).spelling, arguments)
+            return {"role": "assistant", "tool_calls": [call]}
+        if self.type in _RESULTS:
+            return {"role": "tool", "tool_call_id": self.call_id, "content": _text(self.output)}
+        if self.type in _MORE_TOOLS or self.type.startswith(_HOSTED_ITEMS):
+            return None
+        raise unsupported(f"An item of type {self.type}", _SEND_ALL, "input")
 
 
 class Choice(Shape):
@@ -68,7 +112,7 @@ class Choice(Shape):
     name: str = ""
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list["Choice"] = Field(default_factory=list)
+    tools: Many["Choice"] = Field(default_factory=list)
 
 
 class Reasoning(Shape):
@@ -79,6 +123,10 @@ class Text(Shape):
     format: Json | None = None
 
 
+class CacheOptions(Shape):
+    prewarm: bool = False
+
+
 class ResponseBody(Body):
     refused: ClassVar[Mapping[str, object]] = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation", "context_management")),
@@ -86,85 +134,61 @@ class ResponseBody(Body):
         "truncation": "disabled",
     }
 
-    input: list[Item] | str
+    input: Many[Item] | str
     instructions: str | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Many[Tool] = Field(default_factory=list)
     tool_choice: Choice | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: Text = Field(default_factory=Text)
-    include: list[str] = Field(default_factory=list)
+    include: Many[str] = Field(default_factory=list)
     top_logprobs: Alternatives = 0
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: dict[str, str] = Field(default_factory=dict, fail_fast=True)
+    prompt_cache_options: CacheOptions = Field(default_factory=CacheOptions)
 
     def job(self) -> Job:
-        tools = {callee.spelling: tool.as_function(callee.spelling) for callee, tool in self._callees()}
-        choice: str | Json
-        if isinstance(self.tool_choice, str):
-            choice = self.tool_choice
-        elif self.tool_choice.type == "allowed_tools":
-            allowed = {Callee(tool.name, tool.namespace).spelling for tool in self.tool_choice.tools}
-            tools, choice = {name: tool for name, tool in tools.items() if name in allowed}, self.tool_choice.mode
-        elif self.tool_choice.type in ("function", "custom"):
-            choice = function_choice(Callee(self.tool_choice.name, self.tool_choice.namespace).spelling)
-        else:
-            raise unsupported(f"Calling the hosted tool {self.tool_choice.type}", param="tool_choice")
+        tools, choice = self._tools_and_choice()
         form = self.text.format
         if form and form.get("type") == "json_schema":
             form = {"type": "json_schema", "json_schema": {key: form[key] for key in form if key != "type"}}
         variables = self.template_variables(self.reasoning.effort)
-        chat = Chat(self._messages(), [*tools.values()] or None, choice, form, self.parallel_tool_calls, variables)
+        chat = Chat(self._messages(), tools or None, choice, form, self.parallel_tool_calls, variables)
         options = self.sampling()
-        options["max_tokens"] = self.max_output_tokens
+        options["max_tokens"] = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             options["logprobs"] = self.top_logprobs
         return Job([chat], options)
 
     def writer(self, model_name: str) -> ResponseWriter:
-        repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-        settings = self.model_dump(include=repeated) | {"tool_choice": "auto"}
-        settings |= self.model_dump(include={"tool_choice", "text"}, exclude_unset=True)
-        usable = (tool for tool in self.tools if tool.type in ("function", "custom", "namespace"))
-        settings["tools"] = [tool.model_dump(exclude_unset=True) for tool in usable]
+        """A response repeats its request's settings."""
+        always = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+        if_given = {"tool_choice", "text", "reasoning", "top_logprobs"}
+        settings = {"tool_choice": "auto"} | self.model_dump(include=always)
+        settings |= self.model_dump(include=if_given, exclude_unset=True)
+        settings["tools"] = [tool.repeated() for tool in self.tools if tool.type in Tool.readable]
         return ResponseWriter(model_name, settings, {callee.spelling: callee for callee, _ in self._callees()})
+
+    def _tools_and_choice(self) -> tuple[list[Json], str | Json]:
+        tools = {callee.spelling: tool.as_function(callee.spelling) for callee, tool in self._callees()}
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return [*tools.values()], choice
+        if choice.type == "allowed_tools":
+            allowed = {Callee(tool.name, tool.namespace).spelling for tool in choice.tools}
+            return [tool for name, tool in tools.items() if name in allowed], choice.mode
+        if choice.type in ("function", "custom"):
+            return [*tools.values()], function_choice(Callee(choice.name, choice.namespace).spelling)
+        raise unsupported(f"Calling the hosted tool {choice.type}", param="tool_choice")
+
+    def _messages(self) -> list[Json]:
+        """The assistant's reasoning, text and calls are items of their own, and a template wants one message."""
+        opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return opening + whole_turns(filter(None, map(Item.as_message, self._items())), ["assistant"])
 
     def _items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def _callees(self) -> Iterator[tuple[Callee, Tool]]:
-        """Hosted tools are left out."""
-        for outer in (*self.tools, *(tool for item in self._items() for tool in item.tools)):
-            namespace = outer.name if outer.type == "namespace" else None
-            for tool in outer.tools if namespace else [outer]:
-                if tool.type in ("function", "custom"):
-                    if not tool.name:
-                        raise Failure(400, "Each function or custom tool needs a name.", param="tools")
-                    yield Callee(tool.name, namespace, tool.type == "custom"), tool
-
-    def _messages(self) -> list[Json]:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-
-        def turn() -> Json:
-            """The assistant's reasoning, text and calls are items of their own, and a template wants one message."""
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
-            return messages[-1]
-
-        for item in self._items():
-            if item.type == "message" and item.role == "assistant":
-                turn()["content"] += ("\n" if turn()["content"] else "") + _text(item.content)
-            elif item.type == "message":
-                messages.append({"role": item.role, "content": _text(item.content)})
-            elif item.type == "reasoning":
-                if thought := _text(item.content or item.summary):
-                    turn()["reasoning_content"] = turn().get("reasoning_content", "") + thought
-            elif item.type in ("function_call", "custom_tool_call"):
-                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                call = function_call(item.call_id, Callee(item.name, item.namespace).spelling, arguments)
-                turn().setdefault("tool_calls", []).append(call)
-            elif item.type in ("function_call_output", "custom_tool_call_output"):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
-            elif item.type != "additional_tools" and not item.type.startswith(_HOSTED_ITEMS):
-                raise unsupported(f"An item of type {item.type}", "Send the whole conversation as text.", "input")
-        return messages
+        for tool in (*self.tools, *(tool for item in self._items() for tool in item.tools)):
+            yield from tool.callees()
