@@ -4,6 +4,7 @@ import numpy as np
 import openai
 import pytest
 
+from skerry import SkerryError
 from tests.server.client_types import CHAT
 from tests.server.harness import HI, THOUGHT_AND_CALLS, UNFINISHED_CALL
 
@@ -156,6 +157,11 @@ def test_what_cannot_be_done_gets_a_400_even_when_streaming(served, field, said)
         chat(served, stream=True, extra_body=field)
     assert refusal.value.type == "invalid_request_error"
     assert (refusal.value.code == "context_length_exceeded") == ("2048" in said)
+
+
+def test_a_huge_conversation_is_refused_without_tokenizing_all_of_it(model):
+    with pytest.raises(SkerryError, match=r"about 4\d{5} tokens.*2048.*earlier messages"):
+        model.chat([{"role": "user", "content": "x" * 1000}] * 400)
 
 
 def test_models(served):

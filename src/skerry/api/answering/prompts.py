@@ -45,9 +45,11 @@ class Prompts:
         for message in messages if isinstance(messages, Sequence) else ():
             if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
                 self._refuse_huge(content)
-        ids = self._text.encode_chat(messages, tools, variables)
+        prompt, remedy = self._text.render_chat(messages, tools, variables), "Leave out earlier messages"
+        self._refuse_huge(prompt, remedy)
+        ids = self._text.require_tokenizer().encode_shielded(prompt)
         if len(ids) > self._context and len(messages) > 2:
-            raise self._too_long(str(len(ids)), "Leave out earlier messages")
+            raise self._too_long(str(len(ids)), remedy)
         return self.plain(ids)
 
     def batch(self, prompts: Iterable[str | Ids]) -> list[list[int]]:
@@ -65,13 +67,13 @@ class Prompts:
             return ids
         return [whole_number("A token id", token, 0, last) for token in ids]
 
-    def _refuse_huge(self, text: str) -> None:
+    def _refuse_huge(self, text: str, remedy: str = "Shorten it") -> None:
         """Tokenizing takes hundreds of bytes a character and cannot be interrupted, so count a long text in slices."""
         tokens = 0
         for end in range(_SLICE, len(text), _SLICE):
-            tokens += len(self._text.require_tokenizer().encode(text[end - _SLICE : end]))
+            tokens += len(self._text.require_tokenizer().encode_shielded(text[end - _SLICE : end]))
             if tokens > 2 * self._context and len(text) - end > _SLICE:
-                raise self._too_long(f"about {tokens * len(text) // end}")
+                raise self._too_long(f"about {tokens * len(text) // end}", remedy)
 
     def _too_long(self, tokens: str, remedy: str = "Shorten it") -> TooLong:
         return TooLong(
