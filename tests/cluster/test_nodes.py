@@ -5,9 +5,9 @@ import os
 import shutil
 import socket
 import sys
-import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +22,7 @@ from skerry.api.sources import open_model
 from skerry.server.limits import Limits
 from tests.api.tiny_chat import save_chat_model
 from tests.models.variants.hybrid import HYBRID
+from tests.server import harness
 from tests.server.harness import Served
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux")
@@ -29,6 +30,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has cluster
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 PROMPTS = [[token, 2 * token, 9] * (9 * token) for token in range(1, 7)]
+
+until = partial(harness.until, nap=0.05, seconds=150)
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +63,6 @@ def cluster(shared, tmp_path_factory):
     if "b" not in shared.names:
         start_b()
     return SimpleNamespace(nodes=shared, address=shared.address, cache_of_b=cache, start_b=start_b)
-
-
-def until(condition, nap=0.05):
-    deadline = time.monotonic() + 150
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(nap)
 
 
 def stages(cluster):
@@ -181,6 +177,7 @@ def test_a_machine_that_falls_silent_fails_the_request_and_the_other_takes_over(
         monkeypatch.undo()
         cluster.nodes.kill("b")
         until(lambda: not model.outage)
+        assert (model.device, model.threads, len(model.placement.shares)) == ("a/cpu", 1, 1)
         assert model.generate(PROMPTS[5], **GREEDY) == before
 
 
@@ -199,7 +196,7 @@ def test_quantizing_retries_the_layer_of_a_killed_node_and_gives_the_same_bytes(
     def kill_b_in_its_first_task(self, node, *arguments):
         task = submit(self, node, *arguments)
         if node.name == "b" and "b" in cluster.nodes.names:
-            until(lambda: any(cluster.cache_of_b.glob("rounding-*")) or is_done(task), 0.001)
+            until(lambda: any(cluster.cache_of_b.glob("rounding-*")) or is_done(task), nap=0.001)
             cluster.nodes.kill("b")
             rounded_on_b.append(task)
         return task

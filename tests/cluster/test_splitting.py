@@ -5,11 +5,13 @@ import random
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import skerry
 from skerry import SkerryError
 from skerry.api.inspection import inspect
 from skerry.api.sources import fit_rules, open_model, open_rules
+from skerry.cli.commands import app
 from skerry.cluster import checked_address
 from skerry.cluster.splitting import Node, Pin, evened, pins_of, split
 from skerry.rules import read_rules, write_rules
@@ -95,3 +97,8 @@ def test_addresses_and_a_missing_extra_are_checked_before_the_model(monkeypatch)
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(SkerryError, match="`cluster` extra"):
         skerry.quantize("missing.gguf", "out.gguf", cluster="127.0.0.1:6379")
+
+
+def test_profiling_a_cluster_is_refused_before_the_model_is_opened():
+    done = CliRunner().invoke(app, ["bench", "missing.gguf", "--profile", "--cluster", "auto"])
+    assert isinstance(done.exception, SkerryError) and "--profile times the CPU's own kernels" in str(done.exception)

@@ -23,6 +23,22 @@ from skerry.quantization.method import Method
 from skerry.text import Text
 
 
+class _ClusterModel(Model):
+    """Its split changes when it recovers from the loss of a node."""
+
+    def __init__(self, executor: ClusterExecutor, drafting: StepCost | None, text: Text, vocabulary: int) -> None:
+        self._executor = executor
+        super().__init__(PipelinedEngine(executor, drafting), text, vocabulary, self.placement, self.threads)
+
+    @property
+    def placement(self) -> Placement:
+        return self._executor.layout.placement
+
+    @property
+    def threads(self) -> int:
+        return self._executor.layout.all_threads
+
+
 def start_on_cluster(opened: Opened, cluster: ClusterOptions, text: Text) -> Model:
     executor, decoder = ClusterExecutor(cluster.address, _job(opened, cluster)), opened.stored.decoder
     layout, drafting = executor.layout, None
@@ -32,7 +48,7 @@ def start_on_cluster(opened: Opened, cluster: ClusterOptions, text: Text) -> Mod
         shares = layout.placement.shares
         in_memory = sum(share.pool_bytes or share.expert_bytes for share in shares) if layout.is_pooled else None
         drafting = StepCost(with_cache_format(decoder, opened.kv), in_memory)
-    return Model(PipelinedEngine(executor, drafting), text, decoder.vocabulary, layout.placement, layout.all_threads)
+    return _ClusterModel(executor, drafting, text, decoder.vocabulary)
 
 
 def plan_on_cluster(opened: Opened, cluster: ClusterOptions) -> tuple[Placement, int]:

@@ -29,10 +29,7 @@ class Model:
     def __init__(self, engine: Engine, text: Text, vocabulary: int, placement: Placement, threads: int) -> None:
         self.vocabulary = vocabulary
         self.context = engine.limits.context
-        self.cache_tokens = engine.limits.pages * PAGE_TOKENS  # for all sequences together
-        self.state_slots = engine.limits.slots  # how many sequences can hold recurrent state; 0 if there is none
-        self.placement, self.device, self.threads = placement, placement.name, threads
-        self._engine, self._text = engine, text
+        self._engine, self._text, self._placement, self._threads = engine, text, placement, threads
         self._prompts = Prompts(text, vocabulary, self.context)
         self._chats = Chats(text, self._prompts, vocabulary)
 
@@ -50,6 +47,28 @@ class Model:
     def close(self) -> None:
         """Give back the model's threads and memory."""
         self._engine.close()
+
+    @property
+    def placement(self) -> Placement:
+        return self._placement
+
+    @property
+    def device(self) -> str:
+        return self.placement.name
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def cache_tokens(self) -> int:
+        """For all sequences together."""
+        return self._engine.limits.pages * PAGE_TOKENS
+
+    @property
+    def state_slots(self) -> int:
+        """How many sequences can hold recurrent state; 0 if there is none."""
+        return self._engine.limits.slots
 
     @property
     def outage(self) -> str | None:

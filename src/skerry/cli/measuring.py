@@ -75,6 +75,7 @@ def bench(
     """Time prompts and generation, in tokens a second."""
     from skerry.api.loading import prepare
     from skerry.api.measuring import benchmarking
+    from skerry.api.measuring.profiling import ONLY_THE_CPU
     from skerry.cli import reports
 
     workloads = benchmarking.plan_workloads(
@@ -83,6 +84,8 @@ def bench(
         _numbers("--depth", depth),
         _numbers("--batch", batch),
     )
+    if profile and loading.cluster:
+        raise SkerryError(ONLY_THE_CPU)
     prepared = prepare(model, loading)
     for workload in workloads:
         benchmarking.check_length(workload, prepared.context)

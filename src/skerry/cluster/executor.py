@@ -39,12 +39,17 @@ class ClusterExecutor:
     def __init__(self, address: str, job: Job) -> None:
         crew = Crew(address, job)
         try:
-            self.layout, line = crew.start(crew.lay_out(crew.muster(), job.context), job.context)
+            layout, line = crew.start(crew.lay_out(crew.muster(), job.context), job.context)
         except BaseException:
             crew.close()
             raise
-        self.limits, self._keeper = line.limits, _Keeper(crew, self.layout, line)
+        self.limits, self._keeper = line.limits, _Keeper(crew, layout, line)
         weakref.finalize(self, crew.closing.set)
+
+    @property
+    def layout(self) -> Layout:
+        """The latest that has started."""
+        return self._keeper.layout
 
     @property
     def outage(self) -> str | None:
@@ -72,7 +77,8 @@ class ClusterExecutor:
 class _Keeper(threading.Thread):
     def __init__(self, crew: Crew, layout: Layout, line: Line) -> None:
         super().__init__(name="skerry-cluster", daemon=True)
-        self._crew, self._first, self.line = crew, layout, line
+        self._crew, self._first = crew, layout
+        self.layout, self.line = layout, line
         atexit.register(self.close)  # which then runs before Ray's own
         self.start()
 
@@ -88,8 +94,8 @@ class _Keeper(threading.Thread):
                 if self._is_wanted():
                     log.warning(self.line.failure)
                     crew.dismiss()
-                    if layout := self._recover():
-                        log.warning(f"The model is back, on {layout.placement.name}.")
+                    if self._recover():
+                        log.warning(f"The model is back, on {self.layout.placement.name}.")
         except Exception as error:
             self.line.failure = f"The cluster failed, and the model must be loaded again. {in_words(error)}"
         finally:
@@ -99,21 +105,22 @@ class _Keeper(threading.Thread):
     def _is_wanted(self) -> bool:
         return not self._crew.closing.is_set() and self._crew.connection.is_open
 
-    def _recover(self) -> Layout | None:
+    def _recover(self) -> bool:
         """Tries at once, whenever a node comes or goes, and at growing intervals, since memory may come free too."""
         loss, pause, due, seen = self.line.failure, _LOOK_SECONDS, 0.0, None
         while self._is_wanted():
             if (nodes := live_nodes()) != seen or time.monotonic() > due:
                 try:
-                    return self._restart()
+                    self.layout, self.line = self._restart()
+                    return True
                 except SkerryError as error:
                     self.line.failure = f"{loss} So far: {error}"
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 due, seen = time.monotonic() + pause, nodes
             self._crew.closing.wait(_LOOK_SECONDS)
-        return None
+        return False
 
-    def _restart(self) -> Layout:
+    def _restart(self) -> tuple[Layout, Line]:
         """With the context that requests have been checked against."""
         crew, context = self._crew, self._first.placement.context
         members, complaints = crew.muster_some(_MUSTER_SECONDS)
@@ -127,8 +134,7 @@ class _Keeper(threading.Thread):
             names = ", ".join(member.node.name for member in members)
             raise SkerryError(" ".join([f"there is too little memory on {names}.", *complaints]))
         try:
-            layout, self.line = crew.start(layout, context)
+            return crew.start(layout, context)
         except SkerryError:
             crew.dismiss()
             raise
-        return layout

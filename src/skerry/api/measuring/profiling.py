@@ -11,6 +11,8 @@ from skerry.backends.cpu.clock import StageClock, StageTotals, Work
 from skerry.engine import Engine
 from skerry.errors import SkerryError
 
+ONLY_THE_CPU = "--profile times the CPU's own kernels. Give --device cpu, and no --backend or --cluster."
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -39,9 +41,7 @@ class Profiler:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         if not hasattr(engine.check_open(), "start_clock"):
-            raise SkerryError(
-                "--profile times the CPU's own kernels. Give --device cpu, and no --backend or --cluster."
-            )
+            raise SkerryError(ONLY_THE_CPU)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
