@@ -8,6 +8,7 @@ from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
 from skerry.formats import BF16, F16, F32, FORMATS, BlockFormat, row_bytes
 from skerry.quantization.encoder import Encoder, UnstorableError
 from skerry.quantization.encoder.kernel import encode
+from skerry.quantization.rounding import Metric, round_matrix
 
 BLOCK_FORMATS = [format for format in FORMATS.values() if isinstance(format, BlockFormat)]
 each_block_format = pytest.mark.parametrize("format", BLOCK_FORMATS, ids=lambda format: format.name)
@@ -30,6 +31,11 @@ def weights(rows=201):
 
 def encoded(format, x, isa=None, importance=None):
     return Encoder(BF16, format, isa)(x.astype("bfloat16").view(np.uint8), importance)
+
+
+def weighted(format, x):
+    """As with an importance matrix."""
+    return round_matrix(x, format, Metric(IMPORTANCE))
 
 
 def decoded(format, stored):
@@ -81,17 +87,15 @@ def test_the_error_is_no_more_than_ggmls(format, scale, llama_cpp):
 @each_block_format
 def test_the_weighted_error_is_no_more_than_ggmls(format, llama_cpp):
     x = weights(67)
-    ours, theirs = encoded(format, x, importance=IMPORTANCE), by_ggml(llama_cpp, format, x, IMPORTANCE)
+    ours, theirs = weighted(format, x), by_ggml(llama_cpp, format, x, IMPORTANCE)
     assert error(format, ours, x, IMPORTANCE) <= error(format, theirs, x, IMPORTANCE)
 
 
 @each_integer_format
 def test_an_importance_lowers_the_error_that_it_weighs(format):
     x = weights(23)
-    plain, weighted = (
-        error(format, encoded(format, x, importance=given), x, IMPORTANCE) for given in (None, IMPORTANCE)
-    )
-    assert weighted < 0.95 * plain
+    plain, told = (error(format, encoded(format, x, importance=given), x, IMPORTANCE) for given in (None, IMPORTANCE))
+    assert told < 0.95 * plain
 
 
 @each_integer_format

@@ -7,7 +7,7 @@ import pytest
 from skerry.backends.cpu.vector import best_instruction_set, compile_kernel, f32, runnable
 from skerry.formats import FORMATS
 from skerry.quantization.encoder.runs import RUN, nearest_run, run_levels
-from tests.quantization.test_encoder import CEILINGS, IMPORTANCE, decoded, encoded, error, weights
+from tests.quantization.test_encoder import CEILINGS, IMPORTANCE, decoded, encoded, error, weighted, weights
 
 # The weighted error that ggml_quantize_chunk reaches on `weights`. It takes seconds to set its IQ2 tables up.
 GGML_WEIGHTED = {"IQ2_XXS": 0.2804, "IQ2_XS": 0.2412, "IQ2_S": 0.2208, "IQ3_XXS": 0.1378, "IQ3_S": 0.1159}
@@ -16,7 +16,7 @@ each_grid = pytest.mark.parametrize("format", [FORMATS[name] for name in GGML_WE
 
 @each_grid
 def test_the_weighted_error_is_well_below_ggmls(format):
-    stored = encoded(format, weights(), importance=IMPORTANCE)
+    stored = weighted(format, weights())
     assert error(format, stored, weights(), IMPORTANCE) < 0.92 * GGML_WEIGHTED[format.name]
 
 

@@ -41,7 +41,7 @@ class Encoder:
     def __call__(self, rows: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
         """uint8 [rows, source row bytes] to uint8 [rows, target row bytes].
 
-        `importance` [columns] weights each column's squared error, and takes the place of the search's own guess.
+        `importance` [columns] weights each column's squared error, on top of the search's own care for outliers.
         """
         if not isinstance(self._source, FloatFormat):
             if not _is_finite(self._source, rows):
@@ -58,7 +58,7 @@ class Encoder:
             raise ValueError(f"an importance of shape {importance.shape} does not suit rows of {columns}")
         by_column = None if importance is None else usable_importance(importance)
         weighting = () if by_column is None else (by_column, columns // self._target.block)
-        brief = by_column is None and suits_brief_search(self._target)
+        brief = suits_brief_search(self._target)
         kernel = compile_kernel(self._isa, encode, self._floats, self._written, brief)
         stored = np.empty((len(rows), row_bytes(self._target, columns)), np.uint8)
         blocks = stored.size // self._target.block_bytes

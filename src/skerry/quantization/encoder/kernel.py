@@ -60,13 +60,12 @@ def _quantize(
                 (start + lanes * target.block * source.block_bytes).prefetch(2)
             for i, x in enumerate(transpose([load_floats(source, start, lanes) for start in starts])):
                 tile[column + i] = where(abs(_watch(peak, x)) < _NEGLIGIBLE, 0.0, x)
-        with k.when(row_blocks.equals(0)):
-            favour_outliers(target, tile, importance)
+        favour_outliers(target, tile, importance)
         with k.when(row_blocks.differs(0)):
             starts = [by_column + block % row_blocks * target.block for block in blocks]
             with k.loop(0, target.block, lanes) as column:
                 for i, weight in enumerate(transpose([(start + column).load(lanes) for start in starts])):
-                    importance[column + i] = weight
+                    importance[column + i] *= weight
         found = (
             search_runs(target, tile, importance)
             if isinstance(target, GridFormat)

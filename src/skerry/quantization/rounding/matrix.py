@@ -13,18 +13,21 @@ from skerry.quantization.rounding.slab import Slab, nesting_of
 _SLAB_ROWS = 368  # an odd count of cache lines, so that a slab's columns spread over the cache's sets
 
 
-def round_matrix(values: np.ndarray, format: Format, metric: Metric | None) -> np.ndarray:
+def round_matrix(
+    values: np.ndarray, format: Format, metric: Metric | None, guess: np.ndarray | None = None
+) -> np.ndarray:
     """float32 [rows, columns] to uint8 [rows, row bytes]. Without a metric, this is the fast, uncalibrated rounding.
 
-    Raises `UnstorableError` for NaN, and for values beyond the format's range.
+    That may have a `guess` at each column's importance. Raises `UnstorableError` for NaN, and for values out of range.
     """
     values = np.ascontiguousarray(values, np.float32)
     columns, isa = values.shape[1], best_instruction_set()
     check_shapes(columns, format, metric)
     if isinstance(format, FloatFormat) or (metric is None and not isinstance(format, GroupedFormat)):
-        return Encoder(F32, format, isa)(values.view(np.uint8))
+        return Encoder(F32, format, isa)(values.view(np.uint8), guess)
     check_peak(peak_of(values), format)
-    factor = metric.factor(nesting_of(format)) if metric else independent(np.ones(columns, np.float32))
+    guess = np.ones(columns, np.float32) if guess is None else guess
+    factor = metric.factor(nesting_of(format)) if metric else independent(guess)
     stored = np.empty((len(values), row_bytes(format, columns)), np.uint8)
     for first in range(0, len(values), _SLAB_ROWS):
         slab = Slab(values[first : first + _SLAB_ROWS], format, isa)

@@ -9,6 +9,7 @@ import numpy as np
 from skerry.errors import SkerryError
 from skerry.formats import F16, F32, FloatFormat, Format, GroupedFormat, GroupedScheme, InputRounding, dequantize
 from skerry.quantization.encoder import Encoder, UnstorableError
+from skerry.quantization.rounding.guessing import Guesses, gains_by_guessing
 from skerry.quantization.rounding.matrix import round_matrix
 from skerry.weights import Part, Weight
 from skerry.weights.parts import Derived
@@ -52,23 +53,26 @@ class _Encoded(Derived):
     """Its rows are checked already."""
 
 
-def _converter(source: Format, target: Format) -> Callable[[np.ndarray], np.ndarray]:
+def _converter(source: Format, target: Format) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+    """Takes stored rows, and a guess at each column's importance."""
     if not isinstance(target, GroupedFormat):
         return Encoder(source, target)
     if source == target:
-        return lambda rows: rows
+        return lambda rows, _: rows
     floats = Encoder(source, F32)  # which refuses NaN
-    return lambda rows: round_matrix(floats(rows).view(np.float32), target, None)
+    return lambda rows, guess: round_matrix(floats(rows).view(np.float32), target, None, guess)
 
 
-def encoded_part(part: Part, format: Format) -> Part:
+def encoded_part(part: Part, format: Format, guessing: bool = False) -> Part:
     if isinstance(part, _Encoded) and part.format == format:
         return part
-    convert = _converter(part.format, format)
+    convert, guesses = _converter(part.format, format), Guesses(part)
 
     def read(first: int, stop: int) -> np.ndarray:
         with naming(part):
-            return convert(part.rows(first, stop))
+            if not guessing or part.format == format:
+                return convert(part.rows(first, stop), None)
+            return np.concatenate([convert(part.rows(*run), guess) for run, guess in guesses.for_rows(first, stop)])
 
     return _Encoded(part.name, part.path, format, part.shape, read)
 
@@ -76,4 +80,5 @@ def encoded_part(part: Part, format: Format) -> Part:
 def encoded(weight: Weight, format: Format | GroupedScheme) -> Weight:
     """The weight in another format. Its rows are checked, and rounded with no calibration, whenever they are read."""
     target = grouped_format(format, weight.shape[-1]) if isinstance(format, GroupedScheme) else format
-    return replace(weight, parts=tuple(encoded_part(part, target) for part in weight.parts))
+    guessing = gains_by_guessing(weight, target)
+    return replace(weight, parts=tuple(encoded_part(part, target, guessing) for part in weight.parts))

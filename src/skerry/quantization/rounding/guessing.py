@@ -1,0 +1,60 @@
+"""Which of a matrix's columns matter most, guessed from its weights alone.
+
+Training leaves small weights in the columns whose inputs are large, and it is there that an error costs most.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from skerry.formats import Format, bits_per_weight, dequantize
+from skerry.weights import Part, Weight
+
+_RUNS, _RUN_ROWS = 4, 32  # the sample, which is spread out because neighbouring rows, such as a head's, are alike
+_FEWEST_ROWS = 64  # with fewer, a column's size is mostly chance
+_MOST = 300.0  # so that a dead column cannot take over its block
+_AMPLE_BITS = 8  # from here on, rounding the activations costs more than rounding the weights
+
+
+def gains_by_guessing(weight: Weight, format: Format) -> bool:
+    """Of attention's matrices only the values' do: the sizes of the others' columns say little of their inputs."""
+    telling = weight.role in ("expert", "shared_expert", "mlp") or weight.gguf_name.endswith("attn_v.weight")
+    return (
+        telling and len(weight.shape) > 1 and weight.shape[-2] >= _FEWEST_ROWS and bits_per_weight(format) < _AMPLE_BITS
+    )
+
+
+class Guesses:
+    """One for each of a part's matrices, so that a row's rounding does not depend on which rows are read with it."""
+
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._partly_read: dict[int, np.ndarray | None] = {}
+
+    def for_rows(self, first: int, stop: int) -> Iterator[tuple[tuple[int, int], np.ndarray | None]]:
+        """The rows in runs of one matrix, each with that matrix's guess. Any thread may ask."""
+        height = self._part.shape[-2]
+        for start, end in itertools.pairwise([first, *range(first - first % height + height, stop, height), stop]):
+            matrix = start // height
+            try:
+                guess = self._partly_read[matrix]
+            except KeyError:
+                guess = self._partly_read[matrix] = _importance(self._part, matrix)
+            if end % height == 0:
+                self._partly_read.pop(matrix, None)
+            yield (start, end), guess
+
+
+def _importance(part: Part, matrix: int) -> np.ndarray | None:
+    """float32 [columns], 1 for an ordinary one, of the part's `matrix`th. None if its weights say nothing."""
+    rows = part.shape[-2]
+    sizes = np.zeros(part.shape[-1], np.float32)
+    with np.errstate(all="ignore"):  # the encoder refuses NaN and huge values, and names the tensor
+        for run in range(_RUNS):
+            first = matrix * rows + run * (rows - _RUN_ROWS) // (_RUNS - 1)
+            squares = np.square(dequantize(part.format, part.rows(first, first + _RUN_ROWS)))
+            # Each row has its own scales, so each counts alike. Unlike BLAS, einsum sums in one order on any threads.
+            sizes += np.einsum("rc,r->c", squares, 1 / np.maximum(squares.sum(1), 1e-30))
+        sizes /= np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]
+        return np.clip(sizes**-2, 1, _MOST) if np.isfinite(sizes).all() else None
