@@ -12,6 +12,7 @@ from skerry.quantization.calibration import gathering, knowledge, probes, statis
 from skerry.quantization.method import EFFORTS
 from skerry.quantization.rounding import stage
 from tests.calibration.support import divergence, quantize, spy
+from tests.damage import flip_a_bit
 from tests.quantization.models import copy_with_value, damage, tensors_in
 from tests.quantization.test_importance import write_gguf
 
@@ -117,6 +118,16 @@ def test_interrupted_runs_resume_and_give_the_bytes_of_any_other_number_of_threa
     assert (len(stages), len(probed), len(kept)) == (4 + 1, 3 + 1, 15 + 1)  # each once, and the one that failed
     assert out.read_bytes() == whole
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.gguf", "source"]
+
+
+def test_a_rounded_layer_that_was_damaged_while_it_waited_is_rounded_again(structured, tmp_path, monkeypatch):
+    whole = quantize(structured[0], tmp_path / "whole.gguf", scheme="Q4_0").path.read_bytes()
+    kept = spy(monkeypatch, work.Work, "keep", fail_at=4)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(structured[0], tmp_path / "out.gguf", scheme="Q4_0")
+    flip_a_bit(next(tmp_path.glob("*.unfinished/*/*")))
+    assert quantize(structured[0], tmp_path / "out.gguf", scheme="Q4_0").path.read_bytes() == whole
+    assert len(kept) == 15 + 2  # each once, the one that failed, and the damaged one
 
 
 def test_statistics_serve_a_second_size_but_never_once_stale_or_damaged(own_copy, tmp_path, monkeypatch):

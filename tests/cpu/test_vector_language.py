@@ -89,9 +89,9 @@ def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):
     assert compile_kernel(vector.best_instruction_set(), give, 7)() == 7
     (path,) = (tmp_path / "kernels").iterdir()
     whole = path.read_bytes()
-    assert compiler._read_cached(path) == whole[32:]
     path.write_bytes(whole[:-9])
-    assert compiler._read_cached(path) is None
+    assert compiler._load.__wrapped__(vector.best_instruction_set(), give, 7)() == 7
+    assert path.read_bytes() == whole
 
 
 def test_an_unwritable_cache_only_costs_time(tmp_path, monkeypatch):

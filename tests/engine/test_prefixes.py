@@ -2,7 +2,6 @@ import os
 import random
 import shutil
 import sys
-import tempfile
 from unittest import mock
 
 import pytest
@@ -155,7 +154,7 @@ def test_a_folder_is_private_whatever_it_was_and_a_link_is_not_followed(tmp_path
         shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize(("module", "call"), [(tempfile, "mkstemp"), (os, "replace")])
+@pytest.mark.parametrize(("module", "call"), [(os, "open"), (os, "replace")])
 def test_a_disk_that_takes_nothing_only_loses_the_saving(module, call, tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise OSError(28, "No space left on device")

@@ -1,15 +1,15 @@
 """Listing and clearing the cache folder."""
 
 import re
-import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
-from filelock import FileLock, Timeout
-
-from skerry.disk_cache import LOCK, cache_folder
+from skerry.disk_cache import cache_folder
+from skerry.disk_cache.files import PARTIAL
+from skerry.disk_cache.locks import InUse, empty, locked
 from skerry.errors import SkerryError, did_you_mean
 
 # SKERRY_CACHE may name a folder that holds other things, even under `models`, so only names of Skerry's making count.
@@ -18,9 +18,10 @@ _OWN_NAMES = MappingProxyType(
         "models": r".+-[0-9a-f]{16}",
         "statistics": r".+-[0-9a-f]{16}",
         "prefixes": r"[0-9a-f]{64}",
-        "kernels": r"\w+-[0-9a-f]{32}\.o",
-        "usage": r"[0-9a-f]{32}",
-        "checked": r"[0-9a-f]{32}",
+        "kernels": r"\w+-[0-9a-f]{16}\.o",
+        "usage": r"[0-9a-f]{16}",
+        "hub": r"[0-9a-f]{16}",
+        "checked": r"[0-9a-f]{16}",
     }
 )
 
@@ -56,27 +57,30 @@ def clear_cache(what: str) -> tuple[int, list[str]]:
         try:
             _remove(path)
             freed += size
-        except Timeout:
+        except InUse:
             in_use.append(path.name)
+        except OSError as error:
+            raise SkerryError(f"Cannot delete {path}: {error.strerror}. Clear the cache as its owner.") from None
     return freed, in_use
 
 
 def _own(kind: str) -> Iterator[Path]:
     for path in sorted((cache_folder() / kind).glob("*")):
-        if re.fullmatch(_OWN_NAMES[kind], path.name) and not path.is_symlink():
+        if re.fullmatch(rf"{_OWN_NAMES[kind]}(\.[0-9a-f]+{re.escape(PARTIAL)})?", path.name) and not path.is_symlink():
             yield path
 
 
 def _size(path: Path) -> int:
-    return sum(file.lstat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    size = 0
+    with suppress(FileNotFoundError):  # another process is changing it
+        for file in filter(Path.is_file, (path, *path.rglob("*"))):
+            size += file.lstat().st_size
+    return size
 
 
 def _remove(path: Path) -> None:
-    if not path.is_dir():
+    if path.is_dir():
+        with locked(path, before_waiting=None):
+            empty(path)
+    else:
         path.unlink(missing_ok=True)
-        return
-    with FileLock(path / LOCK, timeout=0):
-        for inner in path.iterdir():
-            if inner.name != LOCK:
-                (shutil.rmtree if inner.is_dir() else Path.unlink)(inner)
-    shutil.rmtree(path)

@@ -1,6 +1,5 @@
 """The folder in which the prefix cache outlives a process, and what its entries depend on."""
 
-import hashlib
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -9,7 +8,7 @@ import numpy as np
 from skerry.api.sources import Opened
 from skerry.cache.folder import CacheFolder
 from skerry.checkpoints import Checkpoint
-from skerry.disk_cache import cache_folder, source_digest
+from skerry.disk_cache import cache_folder, digest, source_digest
 from skerry.formats import format_name
 from skerry.planning.placement import Device, Placement
 from skerry.quantization.source import source_files
@@ -29,8 +28,7 @@ def open_folder(checkpoint: Checkpoint, opened: Opened, placement: Placement) ->
         np.__version__,
         source_digest("."),
     )
-    digest = hashlib.sha256(ascii(identity).encode()).digest()
-    return CacheFolder(cache_folder() / "prefixes", digest, opened.persisted_bytes)
+    return CacheFolder(cache_folder() / "prefixes", digest(identity).encode(), opened.persisted_bytes)
 
 
 def _effect(rule: Rule) -> tuple[object, ...]:

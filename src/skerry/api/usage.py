@@ -1,16 +1,12 @@
 """Which experts a model uses most: what calibration left in its file, and what earlier runs left in the cache."""
 
-import hashlib
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from skerry.checkpoints import Checkpoint
-from skerry.checkpoints.atomic import DestinationError, atomic_file
-from skerry.disk_cache import cache_folder
+from skerry.disk_cache import cache_folder, digest, files
 from skerry.layers.decoder import Decoder
 from skerry.planning.placement.usage import Usage, experts_by_block, stored_usage, usage_from
 
@@ -32,19 +28,13 @@ def keep_usage(decoder: Decoder, checkpoint: Checkpoint, counts: Mapping[int, np
         np.zeros(experts, np.int64) + earlier.get(block, 0) + counts.get(block, 0)
         for block, experts in experts_by_block(decoder).items()
     ]
-    flat = np.concatenate(totals).astype("<u8")
-    with suppress(OSError, DestinationError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path, flat.nbytes, force=True) as partial:
-            flat.tofile(partial)
+    files.save(path, np.concatenate(totals).astype("<u8").data)
 
 
 def _of_earlier_runs(decoder: Decoder, checkpoint: Checkpoint) -> Usage:
-    try:
-        return usage_from(decoder, np.fromfile(_path(checkpoint), "<u8"), "earlier runs")
-    except OSError:
-        return Usage()
+    saved = files.load(_path(checkpoint))
+    return Usage() if saved is None else usage_from(decoder, np.frombuffer(saved, "<u8"), "earlier runs")
 
 
 def _path(checkpoint: Checkpoint) -> Path:
-    return cache_folder() / "usage" / hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:32]
+    return cache_folder() / "usage" / digest(str(checkpoint.path.resolve()))

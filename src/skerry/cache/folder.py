@@ -3,7 +3,6 @@
 import hashlib
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
+from skerry.disk_cache import files
 from skerry.machine import make_private_folder
 
-_SEAL_BYTES = hashlib.sha256().digest_size
 _SURVEYS = 16  # while the limit is written once. Between them, what other processes write goes unseen
 
 
@@ -28,8 +27,8 @@ class Folder(Protocol):
 class CacheFolder:
     """One file for each entry, of any model. A file's time says when it was last used, and the oldest go first.
 
-    `identity` names all that decides an entry's bytes besides its tokens. Files appear whole, by renaming, so
-    processes need no lock.
+    `identity` names all that decides an entry's bytes besides its tokens. The folder is made private at every use,
+    since the cache may be deleted at any time and someone else may make it anew.
     """
 
     def __init__(self, path: Path, identity: bytes, limit: int) -> None:
@@ -37,78 +36,58 @@ class CacheFolder:
         self._allowance = 0  # bytes that may be written before the next survey
         self._no_room_up_to_ns = 0  # or each further page of a prompt that is past the limit would cost a survey
         with suppress(OSError):
-            self._make_private()
+            make_private_folder(self._path)
             self._make_room(0, sys.maxsize)
 
     def read(self, name: bytes) -> np.ndarray | None:
-        file = self._file(name)
-        try:
-            self._make_private()
-            stored = np.fromfile(file, np.uint8)
-        except OSError:
-            return None
-        if stored[:_SEAL_BYTES].tobytes() == _seal(file, stored[_SEAL_BYTES:]):
-            return stored[_SEAL_BYTES:]
-        self.remove(name)
+        with suppress(OSError):
+            make_private_folder(self._path)
+            if (contents := files.load(self._file(name))) is not None:
+                return np.frombuffer(contents, np.uint8)
+        self.remove(name)  # if it is damaged, so that it is kept anew
         return None
 
     def keep(self, name: bytes, used_ns: int, contents: Callable[[], np.ndarray]) -> None:
         """Note that an entry was used, and write it if it is not there."""
         file = self._file(name)
         with suppress(OSError):
-            self._make_private()
-            if file.exists() or self._write(file, contents(), used_ns):
-                os.utime(file, ns=(used_ns, used_ns))
+            make_private_folder(self._path)
+            if not file.exists():
+                self._write(file, contents(), used_ns)
+            os.utime(file, ns=(used_ns, used_ns))
 
     def remove(self, name: bytes) -> None:
         with suppress(OSError):
-            self._file(name).unlink()
+            make_private_folder(self._path)
+            files.remove(self._file(name))
 
     def _file(self, name: bytes) -> Path:
         return self._path / hashlib.sha256(self.identity + name).hexdigest()
 
-    def _make_private(self) -> None:
-        """At every use, since the cache may be deleted at any time and someone else may make the folder anew."""
-        make_private_folder(self._path)
-
-    def _write(self, file: Path, contents: np.ndarray, used_ns: int) -> bool:
-        size = _SEAL_BYTES + contents.nbytes
+    def _write(self, file: Path, contents: np.ndarray, used_ns: int) -> None:
+        size = contents.nbytes + files.SEAL_BYTES
         if size > self._allowance:
             if size > self._limit or used_ns <= self._no_room_up_to_ns:
-                return False
+                return
             if not self._make_room(size, used_ns):
                 self._no_room_up_to_ns = used_ns
-                return False
+                return
         self._allowance -= size
-        descriptor, partial = tempfile.mkstemp(dir=self._path)  # for its owner alone
-        try:
-            with os.fdopen(descriptor, "wb") as output:
-                output.writelines([_seal(file, contents), contents.data])
-            Path(partial).replace(file)
-        finally:
-            Path(partial).unlink(missing_ok=True)
-        return True
+        files.save(file, contents.data, 0o600)
 
     def _make_room(self, size: int, used_ns: int) -> bool:
         """By removing only what was used before `used_ns`."""
-        files = []
+        entries = []
         for file in self._path.iterdir():
             with suppress(FileNotFoundError):
                 status = file.lstat()
-                files.append((status.st_mtime_ns, status.st_size, file))
+                entries.append((status.st_mtime_ns, status.st_size, file))
         wanted = max(size, self._limit // _SURVEYS) if size else 0
-        room = self._limit - sum(size for _, size, _ in files)
-        for time, freed, file in sorted(files):
+        room = self._limit - sum(size for _, size, _ in entries)
+        for time, freed, file in sorted(entries):
             if room >= wanted or time >= used_ns:
                 break
-            file.unlink(missing_ok=True)
+            files.remove(file)
             room += freed
         self._allowance = min(room, wanted)
         return room >= size
-
-
-def _seal(file: Path, contents: np.ndarray) -> bytes:
-    """Catches damage, and a file under another's name."""
-    digest = hashlib.sha256(file.name.encode())
-    digest.update(contents.data)
-    return digest.digest()

@@ -5,9 +5,11 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from skerry.disk_cache.files import remove
+from skerry.disk_cache.locks import InUse, holding
 from skerry.errors import SkerryError
 
 
@@ -31,36 +33,12 @@ def check_destination(path: Path, force: bool) -> None:
         raise DestinationError(f"{path} already exists. Choose another name, or pass --force to replace it.")
 
 
-@contextmanager
-def _sole_writer(path: Path, lock_path: Path) -> Iterator[None]:
-    import filelock  # slow to import, and most runs write nothing
-
-    lock = filelock.FileLock(lock_path, timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise DestinationError(f"Another process is writing {path}. Wait for it, or choose another name.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-        with suppress(OSError):
-            lock_path.unlink()
-
-
 def check_space(path: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(path.parent).free):
         raise DestinationError(
             f"Not enough disk space for {path}: it needs {size / 2**20:,.1f} MiB and {free / 2**20:,.1f} MiB "
             "is free. Make room, or choose another folder."
         )
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -71,15 +49,17 @@ def _staging(path: Path, size: int) -> Iterator[Callable[[], Path]]:
 
     def clear() -> None:
         for leftover in list(path.parent.glob(f"{glob.escape(stem)}.*.partial")):
-            _remove(leftover)
+            remove(leftover)
 
-    with _sole_writer(path, path.parent / f"{stem}.lock"):
+    with ExitStack() as held:
+        try:
+            held.enter_context(holding(path.parent / f"{stem}.lock"))
+        except InUse:
+            raise DestinationError(f"Another process is writing {path}. Wait for it, or choose another name.") from None
         clear()
         check_space(path, size)
-        try:
-            yield lambda: path.parent / f"{stem}.{os.urandom(8).hex()}.partial"
-        finally:
-            clear()
+        held.callback(clear)
+        yield lambda: path.parent / f"{stem}.{os.urandom(8).hex()}.partial"
 
 
 @contextmanager

@@ -1,28 +1,27 @@
 """Quantize a model once, and find it in the cache from then on.
 
-Each source and plan has a folder with a lock, one GGUF file that is named by all that went into it, and a seal that
-records how the file looked when it was finished.
+Each source and plan has a folder with one GGUF file, which is named by all that went into it, and a stamp of its
+size and time when it was finished. A checksum would take longer than all the rest of a start.
 """
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from skerry.checkpoints.atomic import DestinationError
-from skerry.disk_cache import LOCK, cache_folder
-from skerry.errors import SkerryError
+from skerry.disk_cache import cache_folder, digest
+from skerry.disk_cache.locks import empty
 from skerry.formats import F32, FloatFormat, Format
 from skerry.machine import default_threads
 from skerry.models import Model
 from skerry.planning import gguf_formats, plan_formats
 from skerry.quantization.exports import Plan, Recipe, Request, open_output
-from skerry.quantization.keeping import digest, locked, source_version
+from skerry.quantization.keeping import caching, source_version, taking_turns
 from skerry.quantization.method import uncalibrated
 from skerry.quantization.quantize import write
 from skerry.quantization.source import source_name, source_origin
 from skerry.rules import scheme_named
 from skerry.weights import Weight
 
-_SEAL = "seal"
+_STAMP = "stamp"
 
 
 def cached_quantization(
@@ -50,12 +49,7 @@ def cached_quantization(
     if holes and not _is_intact(entry):
         entry = entry.parent.with_name(f"{label}-part-{digest(sorted(holes))}") / entry.name
     if not _is_intact(entry):
-        try:
-            _fill(Request(entry, "gguf", scheme, holes=holes), model, own_plan, threads, progress)
-        except (OSError, DestinationError) as error:
-            raise SkerryError(
-                f"Cannot cache the quantized model. Set SKERRY_CACHE to a writable folder with room. ({error})"
-            ) from None
+        _fill(Request(entry, "gguf", scheme, holes=holes), model, own_plan, threads, progress)
     return entry
 
 
@@ -65,27 +59,25 @@ def _will_do(weight: Weight, planned: Format, scheme: str) -> bool:
     return all(part.format is planned or (is_small and isinstance(part.format, FloatFormat)) for part in weight.parts)
 
 
-def _seal(entry: Path) -> bytes:
+def _stamp(entry: Path) -> bytes:
     status = entry.stat()
     return f"{entry.name} {status.st_size} {status.st_mtime_ns}".encode()
 
 
 def _is_intact(entry: Path) -> bool:
     try:
-        return entry.with_name(_SEAL).read_bytes() == _seal(entry)
+        return entry.with_name(_STAMP).read_bytes() == _stamp(entry)
     except OSError:
         return False
 
 
 def _fill(request: Request, model: Model, plan: Plan | None, threads: int | None, progress: bool) -> None:
     entry, scheme = request.path, request.scheme
-    with locked(entry.parent, progress):
+    with caching("the quantized model"), taking_turns(entry.parent, progress):
         if _is_intact(entry):
             return
-        for path in entry.parent.iterdir():  # superseded, damaged, or left by a run that was killed
-            if path.name != LOCK:
-                path.unlink()
+        empty(entry.parent)  # of what is superseded, damaged, or left by a run that was killed
         output = open_output(model, request)
         result = uncalibrated(output, plan or output.plan(), Recipe(None if plan else scheme, {"effort": "fast"}))
         write(output, result, threads or default_threads(), progress)
-        entry.with_name(_SEAL).write_bytes(_seal(entry))
+        entry.with_name(_STAMP).write_bytes(_stamp(entry))

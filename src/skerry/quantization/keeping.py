@@ -1,24 +1,22 @@
 """Folders that hold what was made from a model: their names, which change with all that went in, and their locks."""
 
-import hashlib
-import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from skerry.checkpoints.atomic import DestinationError
 from skerry.checkpoints.checkpoint import Checkpoint
-from skerry.disk_cache import LOCK, source_digest
+from skerry.disk_cache import digest, source_digest
+from skerry.disk_cache.files import PARTIAL, remove
+from skerry.disk_cache.locks import empty, locked
+from skerry.errors import SkerryError
+from skerry.progress import note
 from skerry.quantization.source import source_files
 
 _CODE = (
     *("quantization", "planning", "rules", "models", "layers", "text"),
     *("layouts", "weights", "checkpoints", "formats", "backends/cpu/vector"),
 )
-
-
-def digest(identity: object) -> str:
-    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
 
 
 def source_version(checkpoint: Checkpoint) -> str:
@@ -28,27 +26,34 @@ def source_version(checkpoint: Checkpoint) -> str:
     return digest((states, [source_digest(folder) for folder in _CODE]))
 
 
-@contextmanager
-def locked(folder: Path, progress: bool) -> Iterator[None]:
+def taking_turns(folder: Path, progress: bool) -> AbstractContextManager[None]:
     """Makes the folder, and waits until no other process is using it."""
-    from filelock import FileLock, Timeout
 
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        held = lock.acquire(blocking=False)
-    except Timeout:
+    def tell() -> None:
         if progress:
-            print("Waiting for another process that is quantizing this model.", file=sys.stderr, flush=True)
-        held = lock.acquire()
-    with held:
-        yield
+            note("Waiting for another process that is quantizing this model.")
+
+    return locked(folder, tell)
 
 
 def only_subfolder(folder: Path, name: str) -> Path:
-    """Makes `folder / name`, and removes the subfolders that it supersedes."""
-    for other in folder.iterdir():
-        if other.is_dir() and other.name != name:
-            shutil.rmtree(other)
-    (folder / name).mkdir(exist_ok=True)
-    return folder / name
+    """Makes `folder / name`, and removes what it supersedes, and what a killed run was writing in it."""
+    empty(folder, but=name)
+    subfolder = folder / name
+    if not subfolder.is_dir():
+        remove(subfolder)
+        subfolder.mkdir()
+    for leftover in list(subfolder.rglob(f"*{PARTIAL}")):
+        remove(leftover)
+    return subfolder
+
+
+@contextmanager
+def caching(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, DestinationError) as error:
+        raise SkerryError(
+            f"Cannot cache {what}. Set SKERRY_CACHE to a writable folder with room, or make room with "
+            f"`skerry cache --clear all`. ({error})"
+        ) from None

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from skerry.disk_cache import digest
 from skerry.errors import SkerryError
 from skerry.formats import GroupedScheme, format_name
 from skerry.layers.rebuilding import with_weights
@@ -21,7 +22,6 @@ from skerry.quantization.calibration.knowledge import Knowledge
 from skerry.quantization.calibration.smoothing import Smoothing, smoothed
 from skerry.quantization.exports import Output, Recipe
 from skerry.quantization.footprint import check_memory, disk_needed
-from skerry.quantization.keeping import digest
 from skerry.quantization.measuring import measure
 from skerry.quantization.method import Method, Quantized
 from skerry.quantization.rounding.plain import loses

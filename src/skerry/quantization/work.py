@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from skerry.checkpoints.atomic import DestinationError, atomic_file, writing_to
+from skerry.checkpoints.atomic import DestinationError, writing_to
 from skerry.checkpoints.checkpoint import StoredTensor
-from skerry.formats import Format, row_bytes
-from skerry.quantization.keeping import digest, locked, only_subfolder
+from skerry.disk_cache import digest
+from skerry.disk_cache.files import is_sealed, sealing
+from skerry.formats import Format
+from skerry.quantization.keeping import only_subfolder, taking_turns
 from skerry.weights import Weight
 
 
@@ -25,11 +27,10 @@ class Work:
         return Work(self.folder / name)
 
     def has(self, weight: Weight, format: Format) -> bool:
-        path = self._path(weight, format)
-        return path.exists() and path.stat().st_size == _size(weight, format)
+        return is_sealed(self._path(weight, format))
 
     def keep(self, weight: Weight, format: Format, pieces: Iterable[np.ndarray]) -> Weight:
-        with atomic_file(self._path(weight, format), _size(weight, format), True) as path, path.open("wb") as file:
+        with sealing(self._path(weight, format)) as file:
             file.writelines(np.ascontiguousarray(piece).data for piece in pieces)
         return self.kept(weight, format)
 
@@ -38,10 +39,6 @@ class Work:
 
     def _path(self, weight: Weight, format: Format) -> Path:
         return self.folder / f"{weight.gguf_name}.{format.name}.{format.block_bytes}"
-
-
-def _size(weight: Weight, format: Format) -> int:
-    return weight.size // weight.shape[-1] * row_bytes(format, weight.shape[-1])
 
 
 def _folder_for(out: Path) -> Path:
@@ -63,17 +60,13 @@ def check_room(out: Path, needed: int) -> None:
 @contextmanager
 def work_beside(out: Path, identity: object, progress: bool) -> Iterator[Work]:
     """It is removed on success, and if it holds nothing. Work of another `identity` is never used."""
-    folder, is_finished = _folder_for(out), False
-    try:
-        with writing_to(out), locked(folder, progress):
-            work = only_subfolder(folder, digest(identity))
-            try:
-                yield Work(work)
-                is_finished = True
-            finally:
-                if is_finished or not any(work.iterdir()):
-                    shutil.rmtree(work)
-    finally:
-        with suppress(OSError):
-            if not any(path.is_dir() for path in folder.iterdir()):
-                shutil.rmtree(folder)
+    folder = _folder_for(out)
+    with writing_to(out), taking_turns(folder, progress):
+        work = only_subfolder(folder, digest(identity))
+        try:
+            yield Work(work)
+        except BaseException:
+            with suppress(OSError):
+                work.rmdir()
+            raise
+        shutil.rmtree(work)

@@ -6,9 +6,8 @@ Watching rules out graphs and overlap, so then the plan runs as it will be used,
 """
 
 import gc
-import hashlib
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from importlib.metadata import version
 
 import torch
@@ -17,7 +16,7 @@ from skerry.api.checking.blocks import BlockCheck, logit_errors
 from skerry.api.checking.trial import Trial
 from skerry.backends.torch.devices import release_memory
 from skerry.checkpoints import Checkpoint
-from skerry.disk_cache import cache_folder, source_digest
+from skerry.disk_cache import cache_folder, digest, files, source_digest
 from skerry.errors import SkerryError
 from skerry.executor import CacheMemory, Executor
 from skerry.layers.decoder import Decoder
@@ -37,7 +36,7 @@ def checked(
     if placement.positions.start:
         trial = trial.with_states(decoder.state_width)
     mark = cache_folder() / "checked" / _identity(decoder, checkpoint, placement, trial)
-    if mark.exists():
+    if files.load(mark) is not None:
         return start(decoder)
     note(f"Checking {placement.name} against the CPU. This is done once.")
     blocks = BlockCheck(decoder, placement, trial)
@@ -58,9 +57,7 @@ def checked(
     except BaseException:
         executor.close()
         raise
-    with suppress(OSError):
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+    files.save(mark, b"")
     return executor, memory
 
 
@@ -73,4 +70,4 @@ def _identity(decoder: Decoder, checkpoint: Checkpoint, placement: Placement, tr
     stages = [stage.device.name for stage in placement.stages]
     plan = placement.name, placement.positions, stages, splits, placement.pool_bytes is None, trial.lengths
     code = torch.__version__, version("triton") if cards else "", source_digest(".")
-    return hashlib.sha256(ascii((model, plan, cards, code)).encode()).hexdigest()[:32]
+    return digest((model, plan, cards, code))

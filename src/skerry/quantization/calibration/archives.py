@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from skerry.disk_cache.files import replacing
 from skerry.errors import SkerryError
 
 
@@ -17,16 +18,10 @@ class DamagedArchiveError(SkerryError):
 
 
 def write_archive(path: Path, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
-    """It replaces `path` only once it is whole. The caller holds the folder's lock."""
-    partial = path.with_suffix(".partial")
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in arrays:
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)  # or a disk that it filled would stay full
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
 
 
 @contextmanager
@@ -55,7 +50,8 @@ class _Archive(Mapping[str, np.ndarray]):
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._zip = path, zipfile.ZipFile(file)
         members = self._zip.infolist()
-        is_plain = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        # A damaged length in the list of members turns those after it into a comment.
+        is_plain = all(member.compress_type == zipfile.ZIP_STORED and not member.comment for member in members)
         if not is_plain or sum(member.compress_size for member in members) > path.stat().st_size:
             raise ValueError("it claims more than it holds")
         self._members = {member.filename.removesuffix(".npy"): member for member in members}

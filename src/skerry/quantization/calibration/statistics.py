@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from skerry.backends.cpu.vector import best_instruction_set
-from skerry.disk_cache import cache_folder, source_digest
+from skerry.disk_cache import cache_folder, digest, files, source_digest
+from skerry.disk_cache.locks import empty
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
@@ -19,7 +20,7 @@ from skerry.quantization.calibration.gathering import gather, moments_path
 from skerry.quantization.calibration.moments import Moments, stored_bytes
 from skerry.quantization.calibration.probes import probe, read_effects
 from skerry.quantization.calibration.samples import Samples
-from skerry.quantization.keeping import digest, locked, only_subfolder, source_version
+from skerry.quantization.keeping import caching, only_subfolder, source_version, taking_turns
 from skerry.quantization.source import source_name, source_origin
 from skerry.quantization.stages import Stage, Workers, stages_of
 from skerry.weights import Weight
@@ -70,24 +71,19 @@ def calibrated(
     entry = cache_folder() / "statistics" / f"{name[:48]}{'-brief' * is_brief}-{digest(source_origin(checkpoint))}"
     version = digest((source_version(checkpoint), source_digest("backends/cpu"), best_instruction_set().name, samples))
     with ExitStack() as held:
-        try:
-            held.enter_context(locked(entry, workers.progress))
+        with caching("the calibration's statistics"):
+            held.enter_context(taking_turns(entry, workers.progress))
             folder = only_subfolder(entry, version)
             _drop_if_damaged(folder, decoder)
             if not moments_path(folder, stages_of(decoder)[-1]).exists():
                 _check_room(folder, decoder, samples)
                 gather(decoder, samples, folder, workers, f"Calibrating {name} on {samples.tokens:,} tokens")
             probe(decoder, samples.probes, probes_all, folder, workers)
-            for path in (*folder.glob("carried-*"), *folder.glob("*.partial")):  # what killed runs left
+            for path in list(folder.glob("carried-*")):  # what killed runs left
                 path.unlink()
             seal = _seal(folder)
-        except OSError as error:
-            raise SkerryError(
-                f"Cannot keep the calibration's statistics. Set SKERRY_CACHE to a writable folder with room. ({error})"
-            ) from None
         yield Statistics(folder, decoder)
-        with suppress(OSError):  # the next run then checks more than it need
-            (folder / _SEAL).write_bytes(seal)
+        files.save(folder / _SEAL, seal)
 
 
 def _seal(folder: Path) -> bytes:
@@ -98,13 +94,12 @@ def _seal(folder: Path) -> bytes:
 def _drop_if_damaged(folder: Path, decoder: Decoder) -> None:
     """Sealed files are not read twice. If a checksum fails in use, that run leaves no seal, and the next checks all."""
     seal = folder / _SEAL
-    is_sealed = seal.exists() and seal.read_bytes() == _seal(folder)
-    seal.unlink(missing_ok=True)
+    is_sealed = files.load(seal) == _seal(folder)
+    files.remove(seal)
     present = [moments_path(folder, stage).exists() for stage in stages_of(decoder)]
     has_gaps = present != sorted(present, reverse=True)
     if has_gaps or not (is_sealed or all(map(is_intact, folder.glob("*.npz")))):
-        for path in folder.iterdir():
-            path.unlink()
+        empty(folder)
 
 
 def _check_room(folder: Path, decoder: Decoder, samples: Samples) -> None:

@@ -1,9 +1,7 @@
 """From a generator to machine code in this process, by way of a cache on disk."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +14,7 @@ import numpy as np
 from skerry.backends.cpu.vector.instruction_sets import InstructionSet, host_architecture
 from skerry.backends.cpu.vector.kernel import ARGUMENTS, SYMBOL, Kernel
 from skerry.backends.cpu.vector.memory import as_word
-from skerry.disk_cache import cache_folder, source_digest
+from skerry.disk_cache import cache_folder, digest, files, source_digest
 from skerry.machine import lock_that_survives_forks
 
 Parameters = ParamSpec("Parameters")
@@ -28,7 +26,6 @@ _SHARED_SOURCES = (
     "ops",
 )  # all that a generator may draw on beyond its own folder
 _CALLABLE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * ARGUMENTS)
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _LLVM_LOCK = lock_that_survives_forks()  # LLVM's default context serves one thread at a time
 
 
@@ -81,26 +78,13 @@ def _load(isa: InstructionSet, generate: Callable[..., None], /, *parameters: ob
         (generate.__module__, generate.__qualname__, parameters, named),
         (isa.name, llvm.get_process_triple(), llvmlite.__version__),
     )
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    key = digest(identity)
     path = cache_folder() / "kernels" / f"{generate.__name__}-{key}.o"
-    code = _read_cached(path)
-    if code is None:
+    if not (code := bytes(files.load(path) or b"")):
         code = object_code(isa, generate, *parameters, **named)
-        with contextlib.suppress(OSError):  # a read-only or full cache only costs time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(hashlib.sha256(code).digest() + code)
+        files.save(path, code)
     linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(SYMBOL)
     return Native(linker.link(_jit(), key), generate.__name__)
-
-
-def _read_cached(path: Path) -> bytes | None:
-    """The digest in front of the code also catches a file that another process is still writing."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    code = stored[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == stored[:_DIGEST_BYTES] else None
 
 
 @functools.cache
