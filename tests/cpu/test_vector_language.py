@@ -90,6 +90,7 @@ def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):
     (path,) = (tmp_path / "kernels").iterdir()
     whole = path.read_bytes()
     path.write_bytes(whole[:-9])
+    monkeypatch.setattr(compiler, "_jit", compiler._jit.__wrapped__)  # as in a new process
     assert compiler._load.__wrapped__(vector.best_instruction_set(), give, 7)() == 7
     assert path.read_bytes() == whole
 

@@ -29,7 +29,8 @@ def changed(path: Path) -> SkerryError:
 
 
 def unreadable(path: Path, error: OSError) -> SkerryError:
-    return SkerryError(f"Cannot read {path}: {error.strerror}.")
+    remedy = " It was deleted while in use, so load the model again." if isinstance(error, FileNotFoundError) else ""
+    return SkerryError(f"Cannot read {path}: {error.strerror}.{remedy}")
 
 
 @dataclass(frozen=True)
