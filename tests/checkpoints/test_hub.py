@@ -1,17 +1,19 @@
+import os
 import re
 import signal
 import struct
 import subprocess
 import sys
-import threading
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
 import skerry
-from skerry.checkpoints import open_checkpoint
+from skerry.api.housekeeping import clear_cache
+from skerry.checkpoints import hub_client, open_checkpoint
 from skerry.checkpoints.gguf_names import choose_model, gguf_models
 from skerry.checkpoints.hub import fetch_companions
 from skerry.errors import SkerryError
@@ -44,7 +46,6 @@ def hub(tmp_path, monkeypatch):
     """Points the client, here and in child processes, at a loopback hub and an empty cache."""
     with Hub() as server:
         server.files = sharded_model() | TEXT | UNNEEDED
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         for name, value in {
             "HF_HUB_CACHE": str(tmp_path / "hub"),
             "HF_HUB_OFFLINE": False,
@@ -54,6 +55,7 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
             monkeypatch.setenv(name, str(value))
         monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
         monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "skerry"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
@@ -62,8 +64,6 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
         monkeypatch.chdir(tmp_path)
         yield server
-        server.released.set()
-        server.shutdown()
 
 
 def test_downloads_only_what_is_needed_config_first_and_weights_last(hub):
@@ -123,6 +123,128 @@ def test_follows_an_update_made_with_the_client(hub):
     assert open_checkpoint(REPOSITORY).metadata == {"model_type": "newer"}
 
 
+@pytest.fixture(params=["refuses", "hangs", "switched off"])
+def cut_off(request, hub, monkeypatch):
+    def cut():
+        hub.requests.clear()
+        if request.param == "refuses":
+            hub.server_close()
+        elif request.param == "hangs":
+            hub.hangs = True
+            monkeypatch.setattr(hub_client, "_BRIEF_SECONDS", 0.05)
+        else:
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    return cut
+
+
+def test_an_update_that_another_program_began_does_not_cost_the_copy_that_works(hub, cut_off):
+    earlier = open_checkpoint(REPOSITORY).path
+    hub.commit = "b" * 40
+    huggingface_hub.hf_hub_download(REPOSITORY, "tokenizer.json")
+    cut_off()
+    assert open_checkpoint(REPOSITORY).path == earlier
+
+
+def test_a_download_outlives_skerrys_own_cache(cut_off):
+    path = open_checkpoint(REPOSITORY).path
+    assert clear_cache("hub")[0] > 0
+    cut_off()
+    assert open_checkpoint(REPOSITORY).path == path
+
+
+def test_a_licence_that_cannot_be_fetched_is_not_tried_again_and_again(hub, cut_off):
+    hub.files["LICENSE"] = b"terms"
+    snapshot = open_checkpoint(REPOSITORY).path
+    cut_off()
+    with mock.patch.object(huggingface_hub, "hf_hub_download") as download, pytest.raises(SkerryError):
+        fetch_companions(REPOSITORY, snapshot)
+    assert not download.called
+
+
+def test_a_hub_that_hangs_is_given_up_on_after_the_clients_own_timeout(hub, monkeypatch):
+    hub.hangs = True
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.05)
+    with pytest.raises(SkerryError, match=r"cannot be reached \(.*timed out"):
+        open_checkpoint(REPOSITORY)
+
+
+def test_a_whole_snapshot_of_the_clients_needs_no_request_and_part_of_one_is_not_taken_for_whole(hub):
+    huggingface_hub.snapshot_download(REPOSITORY, ignore_patterns="generation_config.json", max_workers=1)
+    hub.unreachable = True
+    with pytest.raises(SkerryError, match="not fully downloaded"):
+        open_checkpoint(REPOSITORY)
+    hub.unreachable = False
+    huggingface_hub.snapshot_download(REPOSITORY, max_workers=1)
+    hub.requests.clear()
+    assert contents(open_checkpoint(REPOSITORY)) == as_bytes(ARRAYS)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("damaged", ["skerry/hub/*", "hub/*/refs/main"])
+def test_damaged_notes_of_a_download_are_made_again(hub, tmp_path, damaged):
+    path = open_checkpoint(REPOSITORY).path
+    (note,) = tmp_path.glob(damaged)
+    whole = note.read_bytes()
+    note.write_bytes(whole[:20] + b"\xff" + whole[21:])
+    assert open_checkpoint(REPOSITORY).path == path and note.read_bytes() == whole
+
+
+@pytest.mark.parametrize("branch", ["gptq-4bit", "refs/pr/1"])
+def test_each_revision_is_its_own_model(hub, branch):
+    hub.others[branch] = "c" * 40, hub.files | {"config.json": b'{"model_type": "other"}'}
+    sources = {"": "llama", f"@{branch}": "other", f"@{'c' * 40}": "other", "@main": "llama"}
+    for hub.unreachable in (False, True):
+        for ending, kind in sources.items():
+            assert open_checkpoint(REPOSITORY + ending).metadata == {"model_type": kind}
+    assert huggingface_hub.try_to_load_from_cache(REPOSITORY, "config.json", revision=branch)
+    (open_checkpoint(REPOSITORY).path / "config.json").unlink()
+    with pytest.raises(SkerryError, match="not fully downloaded"):
+        open_checkpoint(REPOSITORY)
+
+
+def test_a_token_opens_a_private_model_and_goes_to_no_other_server(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    hub.token, hub.files = "made-up", {"m-Q8_0.gguf": raw_gguf()}
+    monkeypatch.setenv("HF_TOKEN", "expired-secret")
+    with pytest.raises(SkerryError, match="token may have expired") as caught:
+        open_checkpoint(f"{REPOSITORY}:Q8_0")
+    assert "secret" not in str(caught.value)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    with Hub() as hub.storage:
+        hub.storage.files = hub.files
+        open_checkpoint(f"{REPOSITORY}:Q8_0")
+    assert hub.storage.ranges and hub.storage.downloads and hub.storage.authorizations == {None}
+
+
+def test_hf_home_moves_the_downloads(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "HF_HUB_CACHE"}
+    program = f"import skerry.checkpoints as c; print(c.open_checkpoint({REPOSITORY!r}).path)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    assert Path(done.stdout.strip()) == tmp_path / "home/hub/models--org--model/snapshots" / ("a" * 40)
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "hf.co/org/model:Q8_0",
+        "hf://org/model@main/m-Q8_0.gguf",
+        "https://huggingface.co/org/model/blob/main/m-Q8_0.gguf",
+        "https://huggingface.co/org/model/resolve/main/m-Q8_0.gguf?download=true",
+    ],
+)
+def test_a_link_names_its_gguf_file(hub, link):
+    hub.files = dict.fromkeys(("m-Q8_0.gguf", "m-F16.gguf"), raw_gguf())
+    assert open_checkpoint(link).path.name == "m-Q8_0.gguf"
+
+
+@pytest.mark.parametrize("source", ["https://example.invalid/org/model", "hf://datasets/org/model", "org/model@../x"])
+def test_what_names_no_model_on_the_hub_makes_no_request(hub, source):
+    with pytest.raises(SkerryError, match=r"is not (a link to a model|the name of a branch)"):
+        open_checkpoint(source)
+    assert not hub.requests
+
+
 def test_ctrl_c_ends_a_stalled_download_and_the_rerun_completes_it(hub):
     hub.stall_on = SHARDS["b"]
     program = (
@@ -151,6 +273,10 @@ def test_each_failure_has_its_own_message(hub, monkeypatch, tmp_path):
 
     assert "Check the spelling" in refusal("org/modle")
     assert "Check the spelling" in refusal("org/mo--del")
+    assert "no such branch" in refusal(f"{REPOSITORY}@v9")
+    hub.token = "private"
+    assert "if the model is private" in refusal()
+    hub.token = None
     assert "has no GGUF files" in refusal(f"{REPOSITORY}:Q4_K_M")
     del hub.files[SHARDS["b"]]
     assert f"lacks its shard {SHARDS['b']}" in refusal()
@@ -181,10 +307,10 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, source):
     assert not hub.requests
 
 
-@pytest.mark.parametrize("site", ["hf://", "hf.co/", "https://huggingface.co/"])
-def test_a_prefix_names_the_hub_even_beside_a_local_folder(site):
+@pytest.mark.parametrize("link", ["hf://{}", "hf.co/{}", "https://huggingface.co/{}/", "huggingface.co/{}/tree/main"])
+def test_a_prefix_names_the_hub_even_beside_a_local_folder(link):
     Path("org").mkdir()
-    assert contents(open_checkpoint(site + REPOSITORY)) == as_bytes(ARRAYS)
+    assert contents(open_checkpoint(link.format(REPOSITORY))) == as_bytes(ARRAYS)
 
 
 def test_gguf_repository(hub):

@@ -11,7 +11,8 @@ from skerry.checkpoints import hub_client
 from skerry.checkpoints.folder import holds_safetensors, not_a_model, read_config, weight_files
 from skerry.checkpoints.gguf_header import fetch_metadata
 from skerry.checkpoints.gguf_names import choose_model, gguf_models, shard_names
-from skerry.checkpoints.hub_cache import HubCache
+from skerry.checkpoints.hub_address import Address
+from skerry.checkpoints.hub_cache import HubCache, Snapshots
 from skerry.errors import SkerryError
 
 ConfigCheck = Callable[[Mapping[str, Any]], None]
@@ -44,9 +45,12 @@ def is_companion(name: str) -> bool:
 
 def fetch_companions(repository: str, snapshot: Path) -> None:
     """The model card, and the companions that running a downloaded model did without."""
-    for name in sorted(HubCache(repository).listed_snapshots().get(snapshot, ())):
-        if (name == CARD or is_companion(name)) and not (snapshot / name).exists():
-            hub_client.download(repository, snapshot.name, name)
+    commit = snapshot.name
+    wanted = (name for name in HubCache(repository).listing(commit) or () if name == CARD or is_companion(name))
+    if missing := sorted(name for name in wanted if not (snapshot / name).exists()):
+        hub_client.list_files(Address(repository), briefly=True)  # offline, a download would retry at length
+        for name in missing:
+            hub_client.download(repository, commit, name)
 
 
 def _text_files(files: Collection[str]) -> list[str]:
@@ -55,8 +59,7 @@ def _text_files(files: Collection[str]) -> list[str]:
 
 
 def _gather(
-    repository: str,
-    tag: str | None,
+    address: Address,
     files: Collection[str],
     fetch: Callable[[str], Path],
     check_config: ConfigCheck | None = None,
@@ -66,28 +69,28 @@ def _gather(
 
     def present(names: Collection[str]) -> list[str]:
         if missing := [name for name in names if name not in files]:
-            raise SkerryError(f"{repository} lacks its shard {missing[0]}. Use another upload of the model.")
+            raise SkerryError(f"{address} lacks its shard {missing[0]}. Use another upload of the model.")
         return list(names)
 
     models = gguf_models(files)
-    if tag or (models and not holds_safetensors(files)):
-        shards = present(shard_names(choose_model(repository, models, tag)))
+    if address.tag or (models and not holds_safetensors(files)):
+        shards = present(shard_names(choose_model(str(address), models, address.tag)))
         if check_shards:
             check_shards(shards)
         for name in shards:
             fetch(name)
         return shards[0]
     if not holds_safetensors(files):
-        raise not_a_model(repository, files)
+        raise not_a_model(address, files)
     config = read_config(files, fetch)
     if check_config:
         check_config(config)
-    for name in (*_text_files(files), *present(weight_files(repository, files, fetch))):
+    for name in (*_text_files(files), *present(weight_files(address, files, fetch))):
         fetch(name)
     return "."
 
 
-def _on_disk(repository: str, tag: str | None, snapshots: Mapping[Path, Collection[str]]) -> Path | None:
+def _on_disk(address: Address, snapshots: Snapshots) -> Path | None:
     """The model in the first snapshot that has all it needs. Files enter a snapshot only once they are whole."""
 
     def find(snapshot: Path, name: str) -> Path:
@@ -95,8 +98,8 @@ def _on_disk(repository: str, tag: str | None, snapshots: Mapping[Path, Collecti
         return snapshot / name
 
     for snapshot, files in snapshots.items():
-        with suppress(FileNotFoundError, SkerryError):  # the hub may know better; if not, the error comes again
-            return snapshot / _gather(repository, tag, files, partial(find, snapshot))
+        with suppress(OSError, SkerryError):  # the hub may know better; if not, the error comes again
+            return snapshot / _gather(address, files, partial(find, snapshot))
     return None
 
 
@@ -109,21 +112,21 @@ def _check_headers(repository: str, commit: str, check_metadata: MetadataCheck |
             check_metadata(metadata, origin)
 
 
-def fetch_model(
-    repository: str, tag: str | None, check_config: ConfigCheck | None, check_metadata: MetadataCheck | None
-) -> Path:
+def fetch_model(address: Address, check_config: ConfigCheck | None, check_metadata: MetadataCheck | None) -> Path:
     """The model's folder or GGUF file in the hub's cache. The network is used only if something may be missing."""
+    repository, revision = address.repository, address.revision
     cache = HubCache(repository)
-    if found := _on_disk(repository, tag, cache.listed_snapshots()):
+    if found := _on_disk(address, cache.current(revision)):
         return found
+    last_resort = _on_disk(address, cache.last_resort(revision))
     try:
-        commit, files = hub_client.list_files(repository)
+        commit, files = hub_client.list_files(address, briefly=last_resort is not None)
     except SkerryError:
-        if found := _on_disk(repository, tag, cache.unlisted_snapshot()):
-            return found
+        if last_resort:
+            return last_resort
         raise
     download = partial(hub_client.download, repository, commit)
     check_shards = partial(_check_headers, repository, commit, check_metadata)
-    entry = _gather(repository, tag, set(files), download, check_config, check_shards)
-    cache.record(commit, files)
+    entry = _gather(address, set(files), download, check_config, check_shards)
+    cache.record(revision, commit, files)
     return cache.snapshot(commit) / entry

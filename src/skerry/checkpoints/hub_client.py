@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
+from skerry.checkpoints.hub_address import MAIN, Address
+from skerry.checkpoints.hub_cache import COMMIT
 from skerry.errors import SkerryError
 
-_TIMEOUT_SECONDS = 15
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+_BRIEF_SECONDS = 5
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 
 
 def _explain(repository: str, error: Exception) -> str:
@@ -29,11 +31,17 @@ def _explain(repository: str, error: Exception) -> str:
                 f"{repository} was not found, as a local path or as a model on the hub. "
                 f"Check the spelling; if the model is private, {log_in}."
             )
+        case errors.RevisionNotFoundError():
+            return f"{repository} has no such branch, tag or commit. Check what follows the @."
         case errors.OfflineModeIsEnabled():
             return f"{repository} is not fully downloaded, and the hub is switched off. Unset HF_HUB_OFFLINE."
         case errors.HfHubHTTPError():
             status = error.response.status_code
-            remedy = f"Check the model's name and your access ({log_in})" if status in (401, 403, 404) else "Try later"
+            remedy = {
+                HTTPStatus.UNAUTHORIZED: f"Your token may have expired: {log_in}",
+                HTTPStatus.FORBIDDEN: f"The model may be withdrawn, or closed to your token: {log_in}",
+                HTTPStatus.NOT_FOUND: "Check the model's name, and HF_ENDPOINT if it is set",
+            }.get(status, "Try later")
             return f"The hub answered HTTP {status} for {repository}. {remedy}."
         case OSError() if error.errno in _DISK_ERRORS:
             return (
@@ -55,27 +63,32 @@ def _explained(repository: str) -> Iterator[None]:
         raise SkerryError(_explain(repository, error)) from error
 
 
-def list_files(repository: str) -> tuple[str, list[str]]:
-    """The commit at the head of `main`, and the names of its files."""
-    import huggingface_hub
+def list_files(address: Address, briefly: bool) -> tuple[str, list[str]]:
+    """The revision's commit, and the names of its files. Ask `briefly` where the answer can be done without."""
+    from huggingface_hub import constants, model_info
 
-    with _explained(repository):
-        info = huggingface_hub.model_info(repository, timeout=_TIMEOUT_SECONDS)
-        if not info.sha or not info.sha.isalnum():
+    seconds = constants.HF_HUB_DOWNLOAD_TIMEOUT  # by default the client would wait for ever
+    with _explained(address.repository):
+        info = model_info(
+            address.repository,
+            revision=None if address.revision == MAIN else address.revision,
+            timeout=min(seconds, _BRIEF_SECONDS) if briefly else seconds,
+        )
+        if not info.sha or not COMMIT.fullmatch(info.sha):
             raise ValueError("its answer names no commit")
         return info.sha, [file.rfilename for file in info.siblings or ()]
 
 
 def read_range(repository: str, commit: str, name: str, start: int, stop: int) -> bytes:
     """Part of a file, which is not kept. It is short if the file ends first."""
-    from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+    from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     with _explained(repository):
         url = hf_hub_url(repository, name, revision=commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
         ) as reply:
             if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return b""

@@ -1,7 +1,6 @@
 """From what a user writes for MODEL to a checkpoint."""
 
 import os
-import re
 from pathlib import Path
 
 from skerry.checkpoints.checkpoint import Checkpoint
@@ -9,13 +8,10 @@ from skerry.checkpoints.folder import CONFIG, holds_safetensors, not_a_model, op
 from skerry.checkpoints.gguf_names import gguf_models
 from skerry.checkpoints.gguf_reader import open_gguf
 from skerry.checkpoints.hub import ConfigCheck, MetadataCheck, fetch_model
+from skerry.checkpoints.hub_address import Address, id_address, link_address
 from skerry.errors import SkerryError
 from skerry.user_files import user_path
 
-_HUB_ID = re.compile(
-    r"(?P<site>hf://|(?:https://)?(?:huggingface|hf)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?",
-    re.ASCII,
-)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 
 
@@ -39,19 +35,16 @@ def _open_local(path: Path) -> Checkpoint:
     return open_gguf(path)
 
 
-def _locate(
-    source: str | os.PathLike[str], check_config: ConfigCheck | None, check_metadata: MetadataCheck | None
-) -> Path:
-    path = user_path("model", source)
-    if path.exists():
-        return path
+def _hub_address(source: str | os.PathLike[str]) -> Address:
+    """Of a source that is not on disk. What looks more like a mistyped path is not sent to the hub."""
     remedy = "MODEL is a GGUF file, a Hugging Face folder, or a hub id such as org/name or org/name-GGUF:Q4_K_M."
-    if isinstance(source, str) and (hub := _HUB_ID.fullmatch(source)):
-        repository, tag = hub["repository"], hub["tag"]
-        names_a_file = not tag and repository.lower().endswith(_FILE_SUFFIXES)
-        if hub["site"] or not (names_a_file or Path(repository).parent.is_dir()):
-            return fetch_model(repository, tag, check_config, check_metadata)
-        if not names_a_file:
+    if isinstance(source, str):
+        if address := link_address(source):
+            return address
+        address = id_address(source)
+        if address and (address.tag or not address.repository.lower().endswith(_FILE_SUFFIXES)):
+            if not Path(address.repository).parent.is_dir():
+                return address
             remedy = f"Check the path, or write hf://{source} if you mean a model on the hub."
     raise SkerryError(f"No such file or folder: {os.fspath(source)}. {remedy}")
 
@@ -66,8 +59,11 @@ def open_checkpoint(
     """
     if source == "":
         raise SkerryError(f"Expected a model's path or hub id, not {source!r}.")
+    path = user_path("model", source)
     try:
+        if not path.exists():
+            path = fetch_model(_hub_address(source), check_config, check_metadata)
         # Tensors are read later, perhaps from another working folder. Links stay, since shards are found by name.
-        return _open_local(_locate(source, check_config, check_metadata).absolute())
+        return _open_local(path.absolute())
     except OSError as error:
         raise SkerryError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
