@@ -37,12 +37,12 @@ def _explain(repository: str, error: Exception) -> str:
             return f"{repository} is not fully downloaded, and the hub is switched off. Unset HF_HUB_OFFLINE."
         case errors.HfHubHTTPError():
             status = error.response.status_code
-            remedy = {
+            remedies: dict[int, str] = {
                 HTTPStatus.UNAUTHORIZED: f"Your token may have expired: {log_in}",
                 HTTPStatus.FORBIDDEN: f"The model may be withdrawn, or closed to your token: {log_in}",
                 HTTPStatus.NOT_FOUND: "Check the model's name, and HF_ENDPOINT if it is set",
-            }.get(status, "Try later")
-            return f"The hub answered HTTP {status} for {repository}. {remedy}."
+            }
+            return f"The hub answered HTTP {status} for {repository}. {remedies.get(status, 'Try later')}."
         case OSError() if error.errno in _DISK_ERRORS:
             return (
                 f"Cannot save {repository} in {constants.HF_HUB_CACHE}: {error.strerror}. "

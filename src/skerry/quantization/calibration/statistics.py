@@ -94,7 +94,7 @@ def _seal(folder: Path) -> bytes:
 def _drop_if_damaged(folder: Path, decoder: Decoder) -> None:
     """Sealed files are not read twice. If a checksum fails in use, that run leaves no seal, and the next checks all."""
     seal = folder / _SEAL
-    is_sealed = files.load(seal) == _seal(folder)
+    is_sealed = bytes(files.load(seal) or b"") == _seal(folder)
     files.remove(seal)
     present = [moments_path(folder, stage).exists() for stage in stages_of(decoder)]
     has_gaps = present != sorted(present, reverse=True)
