@@ -27,14 +27,10 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 CODES = CodedHead.in_four_bits(80, 80, centred=True, turning=True)
 
 
-@pytest.mark.parametrize(
-    "foreign", [isa for isa in INSTRUCTION_SETS.values() if isa not in runnable()], ids=lambda isa: isa.name
-)
-def test_every_kernel_compiles(foreign):
-    formats = (*FORMATS.values(), GGUF_FORMATS["IQ2_XS"], CASES["4 bits"], CASES["FP8"])
+def kernels_for(isa, formats):
     layouts = [layout_of(format) for format in formats]
-    encodings = tuple(dict.fromkeys(encoding_for(layout, foreign) for layout in layouts))
-    for generate, *parameters in [
+    encodings = tuple(dict.fromkeys(encoding_for(layout, isa) for layout in layouts))
+    return [
         *((generate, layout) for layout in layouts for generate in (product, repack, embed)),
         (prepare, Preparation(100, 128, TokenBytes(64))),
         (matmul, Activation()),
@@ -49,6 +45,14 @@ def test_every_kernel_compiles(foreign):
         (attend, AttentionShape(3, 80, 16, codes=CODES, pairs=19)),
         (lead,),
         (follow,),
-    ]:
+    ]
+
+
+@pytest.mark.parametrize(
+    "foreign", [isa for isa in INSTRUCTION_SETS.values() if isa not in runnable()], ids=lambda isa: isa.name
+)
+def test_every_kernel_compiles(foreign):
+    formats = (*FORMATS.values(), GGUF_FORMATS["IQ2_XS"], CASES["4 bits"], CASES["FP8"])
+    for generate, *parameters in kernels_for(foreign, formats):
         code = object_code(foreign, generate, *parameters)
         assert not code.startswith(b"\x7fELF") or code[18] == ELF_MACHINES[foreign.architecture]
