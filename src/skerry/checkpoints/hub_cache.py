@@ -70,7 +70,7 @@ class HubCache:
             with suppress(OSError, SkerryError):
                 (branch := self._folder / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
                 with atomic_file(branch, len(commit), force=True) as partial:
-                    partial.write_text(commit)
+                    partial.write_text(commit, "utf-8")
 
     def _downloaded(self, revision: str) -> Snapshots:
         return {self.snapshot(commit): names for asked, commit, names in self._downloads if asked == revision}
@@ -79,5 +79,5 @@ class HubCache:
         commit = revision
         if not COMMIT.fullmatch(revision):
             with suppress(OSError, ValueError):
-                commit = (self._folder / "refs" / revision).read_text().strip()
+                commit = (self._folder / "refs" / revision).read_text("utf-8").strip()
         return commit if COMMIT.fullmatch(commit) else None
