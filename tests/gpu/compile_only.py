@@ -49,10 +49,13 @@ def launch_everything(weights, names):
         *expansions,
     )
     coded = replace(heads, cache=KeysAndValues(2, 1, 128, format="q4", biased_keys=True))
+    coded_latent = replace(latent, heads=replace(latent.heads, cache=KeysAndValues(3, 1, 576, 512, format="q8")))
     convolution = Convolution.over(256, weights.weight("F32", 256, 4))
     rule = DeltaRule(RecurrentState((2, 128, 128)), 2, vector, vector)
     resident = Resident(
-        (Embedding(table), *linears, *others, heads, coded, latent, norm, experts, convolution, rule), cpu, 1
+        (Embedding(table), *linears, *others, heads, coded, latent, coded_latent, norm, experts, convolution, rule),
+        cpu,
+        1,
     )
     resident.processors = 100
     resident.resize_cache(1)
@@ -63,6 +66,7 @@ def launch_everything(weights, names):
     ops.attend(ops.rotate_and_cache(x, x, x, heads), heads)
     ops.attend(ops.rotate_and_cache(x, x, x, coded), coded)
     ops.attend_latent(x, x, latent)
+    ops.attend_latent(x, x, coded_latent)
     ops.experts(x, ops.route(x, Routing(2, 2, "sigmoid", bias=vector, groups=ExpertGroups(1, 1, 2))), experts)
     ops.gate(ops.delta_rule([ops.convolve(x, convolution)] * 3, x, x, rule), x, "silu")
     for linear in linears:

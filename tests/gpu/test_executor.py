@@ -8,10 +8,13 @@ import pytest
 import torch
 import triton
 
+from skerry.backends.starting import start_on
 from skerry.backends.torch.executor import TorchExecutor
+from skerry.backends.triton.device import open_device
 from skerry.backends.triton.executor import TritonExecutor
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits
+from skerry.planning.placement import Device
 from tests.gpu.comparison import DEVICE, MODEL, ON_GPU, assert_close, assert_mostly_close, needs_gpu
 from tests.gpu.random_models import QWEN3_30B_A3B, Sizes, random_decoder
 
@@ -109,6 +112,25 @@ def test_weights_larger_than_the_gpu_are_refused_before_loading(weights):
     decoder = random_decoder(weights, replace(DENSE, layers=400, experts=256, active=1), "Q8_0", "Q8_0")
     with pytest.raises(SkerryError, match=r"weights take 27\d\.\d GiB.*free"):
         TritonExecutor(decoder, LIMITS)
+
+
+def test_a_page_that_cannot_be_restored_for_want_of_memory_is_explained(weights, monkeypatch):
+    def resize_cache(pages):
+        raise torch.OutOfMemoryError
+
+    decoder = random_decoder(weights, DENSE, "Q8_0", "Q8_0")
+    executor, memory = start_on(Device("cuda:0", "triton"), decoder, LIMITS, range(2), 1, None)
+    monkeypatch.setattr(executor.resident, "resize_cache", resize_cache)
+    with pytest.raises(SkerryError, match=r"ran out of memory while restoring.*--context"):
+        memory.write_page(0, np.zeros(executor.resident.page_bytes, np.uint8))
+
+
+def test_an_amd_card_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with triton.knobs.runtime.scope(), pytest.raises(SkerryError, match="built without CUDA"):
+        triton.knobs.runtime.interpret = False
+        open_device("cuda:0")
 
 
 def test_an_absent_device_is_named(weights):

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from skerry.api import devices
@@ -16,8 +18,4 @@ def rules(tmp_path):
 def card(monkeypatch, tiny, tmp_path):
     """A fresh path to a model, on a machine where `auto` finds a device."""
     monkeypatch.setattr(devices, "_cards", lambda: ["cpu:1"])
-    model = tmp_path / "model"
-    model.mkdir()
-    for file in tiny("granite").folder.iterdir():
-        (model / file.name).symlink_to(file)
-    return model
+    return shutil.copytree(tiny("granite").folder, tmp_path / "model")

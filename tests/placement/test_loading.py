@@ -1,5 +1,6 @@
 """Devices as `skerry.load` and the command line take them."""
 
+import os
 import subprocess
 import sys
 
@@ -63,7 +64,8 @@ def test_a_device_that_only_a_rule_names_must_be_there_too(tiny, tmp_path):
 
 def test_without_a_card_auto_imports_no_torch(tiny):
     code = "import skerry, sys; skerry.load(sys.argv[1], threads=1).logits([1]); sys.exit('torch' in sys.modules)"
-    subprocess.run(["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", code, tiny("granite").folder], check=True)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
+    subprocess.run([sys.executable, "-c", code, tiny("granite").folder], env=environment, check=True)
 
 
 def test_a_card_with_no_room_is_not_left_in_silence(tiny, capsys):

@@ -12,6 +12,8 @@ from skerry import SkerryError
 from skerry.layers.decoder import find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.layers.rebuilding import rebuilt
+from skerry.ops import Heads
+from skerry.ops.attention import LatentHeads
 from skerry.planning.placement import Device, Usage, plan_limits, plan_placement, stored_usage, usage_metadata
 from skerry.weights import Weight
 from tests.models.running import load
@@ -95,6 +97,17 @@ def test_prompts_are_streamed_in_long_steps_if_ram_holds_a_second_copy(decoder):
     assert {(split.prompt_device.name, split.staged) for split in roomy.splits.values()} == {("cuda:0", True)}
     assert (tight.step_tokens, tight.pool_bytes) == (512, None)
     assert {split.prompt_device for split in tight.splits.values()} == {None}
+
+
+def test_a_card_has_room_for_latent_attentions_widened_queries(tiny):
+    decoder = load(tiny("deepseek-v3").folder).decoder
+    many = rebuilt(decoder, lambda node: replace(node, queries=4096) if isinstance(node, Heads) else node)
+    latent = find(many, LatentHeads)[0].heads
+    queries_and_results = 2 * 4 * 512 * latent.queries * latent.cache.value_size
+    assert (
+        plan(many, 100 * GIB).shares[0].working_bytes - plan(decoder, 100 * GIB).shares[0].working_bytes
+        > queries_and_results
+    )
 
 
 def test_layers_are_split_among_cards_and_then_left_to_the_cpu(decoder):

@@ -2,7 +2,6 @@
 
 from skerry.backends.cpu import footprint as cpu
 from skerry.backends.cpu.pool import least_pool_bytes
-from skerry.cache.state import RecurrentState
 from skerry.engine.logprobs import ranking_kernel
 from skerry.engine.sampler import batch_kernel, sampling_kernel
 from skerry.executor import LOGITS_HELD, STEP_OUTPUTS
@@ -41,7 +40,7 @@ def host_footprint(decoder: Decoder, threads: int, memory: int | None) -> Footpr
         + STEP_TOKENS * cpu.step_bytes_per_token(decoder)
         + cpu.draft_bytes(decoder)
         + outputs * row
-        + sum(state.bytes_per_sequence for state in find(decoder, RecurrentState))  # on its way to a snapshot
+        + decoder.state_bytes_per_sequence  # on its way to a snapshot
     )
     return Footprint(
         always + max(once_loaded, _LOADING_BYTES),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from skerry.api.capacity import place, state_bytes_per_sequence
+from skerry.api.capacity import place
 from skerry.api.choices import DeviceMemory, DumpChoice, FormatChoice, device_memory, dump_choices, format_choices
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.reformatting import changed_sizes, format_changes
@@ -86,7 +86,7 @@ def inspect_opened(request: Opened) -> Inspection:
         threads = request.device.threads
     context, memories = placement.context, [share.device.memory for share in placement.shares]
     routings = [layer.routing for layer in find(decoder, RoutedExperts)]
-    state_bytes = state_bytes_per_sequence(decoder)
+    state_bytes = decoder.state_bytes_per_sequence
     memory_bytes = sum(share.bytes_for(0) for share in placement.shares)
     return Inspection(
         path=str(opened.checkpoint.path),

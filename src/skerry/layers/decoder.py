@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Protocol, TypeVar
 
+from skerry.cache.state import RecurrentState
 from skerry.ops import Linear, Norm, Ops, T
 from skerry.weights import Weight
 
@@ -87,6 +88,10 @@ class Decoder:
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(cache.bytes_per_token for cache in _gather(self, lambda node: hasattr(node, "bytes_per_token")))
+
+    @property
+    def state_bytes_per_sequence(self) -> int:
+        return sum(state.bytes_per_sequence for state in find(self, RecurrentState))
 
     def forward(self, ops: Ops[T], blocks: range | None = None, state: T | None = None) -> T:
         """Run `blocks` (all by default), after `embed` unless given a state, then `head` if they end the model."""

@@ -8,7 +8,7 @@ Watching rules out graphs and overlap, so then the plan runs as it will be used,
 import gc
 from collections.abc import Callable
 from contextlib import closing
-from importlib.metadata import version
+from importlib import import_module
 
 import torch
 
@@ -69,5 +69,5 @@ def _identity(decoder: Decoder, checkpoint: Checkpoint, placement: Placement, tr
     model = str(checkpoint.path.resolve()), matrices, decoder.cache_bytes_per_token
     stages = [stage.device.name for stage in placement.stages]
     plan = placement.name, placement.positions, stages, splits, placement.pool_bytes is None, trial.lengths
-    code = torch.__version__, version("triton") if cards else "", source_digest(".")
+    code = torch.__version__, import_module("triton").__version__ if cards else "", source_digest(".")
     return digest((model, plan, cards, code))

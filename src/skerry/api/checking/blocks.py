@@ -81,8 +81,7 @@ class BlockCheck:
         return [self._placement.splits[each] for each in find(layer, Feedforward) if each in self._placement.splits]
 
     def _devices(self, position: int, layer: object) -> list[Device]:
-        home = next(stage.device for stage in self._placement.stages if position in stage.positions)
-        return [home, *(each for split in self._splits(layer) for each in (split.device, split.prompt_device) if each)]
+        return [self._placement.home(position), *(each for split in self._splits(layer) for each in split.devices)]
 
     def _kind(self, position: int, block: Layer) -> Hashable:
         """Blocks of one kind run the same kernels in the same way."""

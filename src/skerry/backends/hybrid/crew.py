@@ -1,7 +1,7 @@
 """The workers that a placement calls for."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from skerry.backends.cpu.feedforwards import CpuFeedforwards
 from skerry.backends.hybrid.exchange import Exchange
-from skerry.backends.hybrid.sharing import Away, Phase
+from skerry.backends.hybrid.sharing import Away, Phase, Workers
 from skerry.backends.hybrid.streaming import Conveyor
 from skerry.backends.hybrid.subsets import Subset
 from skerry.backends.hybrid.workers import CpuWorker, DeviceWorker, Loaded, Worker, torch_device
@@ -26,34 +26,20 @@ class Crew:
         self.phase, splits = Phase(), placement.splits
         active = {layer.experts: layer.routing.active for layer in find(decoder, RoutedExperts)}
         self._rest = {whole: Subset.without(whole, split.kept) for whole, split in splits.items()}
-        native = [
-            whole
-            for whole, split in splits.items()
-            if any(device and device.backend == "cpu" for device in (split.device, split.prompt_device))
-        ]
-        self._cpu = None
-        if native:
-            layers = {self._rest[whole].feedforward: active.get(whole, 0) for whole in native}
-            experts = tuple(layer for layer, count in layers.items() if count)
-            self._cpu = CpuFeedforwards(layers, threads, pool_for(placement, experts))
+        self._cpu = self._native(placement, active, threads)
         streamed = self._streamed(splits)
 
         self.away: dict[int, dict[Feedforward, Away]] = defaultdict(dict)  # by block
         exchanges: dict[Device, Exchange] = {}
-        for stage in placement.stages:
-            home, blocks = stage.device, (p - 1 for p in stage.positions if 0 < p <= len(decoder.blocks))
-            for index, whole in ((i, f) for i in blocks for f in find(decoder.blocks[i], Feedforward) if f in splits):
-                if home.backend != "cpu" and home not in exchanges:
-                    sizes = placement.step_tokens, whole.gate.weight.shape[-1], max(active.values(), default=0)
-                    exchanges[home] = Exchange(torch_device(home), *sizes)
-                split = splits[whole]
-                kept = Subset.of(whole, split.kept) if split.kept else None
-                away = Away(home, exchanges.get(home), kept, self._resident(whole, split.device), self.phase)
-                if split.prompt_device:
-                    away.prompt_worker = streamed.get(whole) or self._resident(whole, split.prompt_device)
-                    away.threshold = split.threshold
-                away.counts = np.zeros(whole.gate.weight.shape[0] if whole in active else 0, np.int64)
-                self.away[index][whole] = away
+        for home, block, whole in _split_layers(decoder, placement):
+            if home.backend != "cpu" and home not in exchanges:
+                sizes = placement.step_tokens, whole.gate.weight.shape[-1], max(active.values(), default=0)
+                exchanges[home] = Exchange(torch_device(home), *sizes)
+            split, for_prompts = splits[whole], None
+            if split.prompt_device:
+                for_prompts = streamed.get(whole) or self._resident(whole, split.prompt_device)
+            workers = Workers(self._resident(whole, split.device), for_prompts)
+            self.away[block][whole] = Away(whole, split, home, exchanges.get(home), workers, self.phase)
 
     def counts(self) -> dict[int, np.ndarray]:
         return {block: away.counts for block, own in self.away.items() for away in own.values() if away.counts.any()}
@@ -63,6 +49,15 @@ class Crew:
             self._cpu.close()
         for own in self.away.values():
             own.clear()
+
+    def _native(self, placement: Placement, active: Mapping[Feedforward, int], threads: int) -> CpuFeedforwards | None:
+        layers = {
+            self._rest[whole].feedforward: active.get(whole, 0)
+            for whole, split in placement.splits.items()
+            if any(device.backend == "cpu" for device in split.devices)
+        }
+        experts = tuple(layer for layer, count in layers.items() if count)
+        return CpuFeedforwards(layers, threads, pool_for(placement, experts)) if layers else None
 
     def _resident(self, whole: Feedforward, device: Device) -> Worker:
         rest = self._rest[whole]
@@ -85,6 +80,14 @@ class Crew:
             for index, whole in enumerate(layers):
                 workers[whole] = DeviceWorker(device, self._rest[whole], partial(conveyor.bring, index))
         return workers
+
+
+def _split_layers(decoder: Decoder, placement: Placement) -> Iterator[tuple[Device, int, Feedforward]]:
+    """Each with its block's device and number."""
+    for index, block in enumerate(decoder.blocks):
+        for whole in find(block, Feedforward):
+            if whole in placement.splits:
+                yield placement.home(index + 1), index, whole
 
 
 def pool_for(placement: Placement, experts: tuple[Feedforward, ...]) -> int | None:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,7 @@ from skerry.layers.decoder import Layer
 from skerry.layers.feedforward import RoutedExperts
 from skerry.layers.rebuilding import rebuilt
 from skerry.ops import Feedforward, Ops, Routes, T
-from skerry.planning.placement import Device
+from skerry.planning.placement import Device, Split
 
 
 @dataclass
@@ -24,24 +24,30 @@ class Phase:
     prompt_tokens: int = 0  # all of the step's tokens, unless it only decodes
 
 
+class Workers(NamedTuple):
+    usual: Worker
+    for_prompts: Worker | None
+
+
 class Away:
     """One layer's experts, or an MLP, as its block sees it. `exchange` is None if the block is on the CPU's kernels."""
 
     def __init__(
-        self, home: Device, exchange: Exchange | None, kept: Subset | None, worker: Worker, phase: Phase
+        self, whole: Feedforward, split: Split, home: Device, exchange: Exchange | None, workers: Workers, phase: Phase
     ) -> None:
+        kept = Subset.of(whole, split.kept) if split.kept else None
         self.kept = kept.feedforward if kept else None
-        self.prompt_worker: Worker | None = None
-        self.threshold = 0
-        self.counts = np.zeros(0, np.int64)  # of the tokens that chose each expert, in the steps that reached the host
-        self._home, self._exchange, self._worker, self._phase = home, exchange, worker, phase
+        # Of the tokens that chose each expert, in the steps that reached the host. An MLP's stays zero.
+        self.counts = np.zeros(whole.gate.weight.shape[:-2], np.int64)
+        self._home, self._exchange, self._workers, self._phase = home, exchange, workers, phase
+        self._threshold = split.threshold
         self._numbers = numbers_on(torch_device(home), kept) if kept else None
 
     def forward(self, ops: Any, x: Any, routes: Routes[Any] | None) -> Any:
         if not (exchange := self._exchange):
             return self._from_the_host(ops, x, routes)
         worker = self._current_worker()
-        if isinstance(worker, DeviceWorker) and worker.device == self._home and worker is self.prompt_worker:
+        if isinstance(worker, DeviceWorker) and worker.device == self._home and worker is self._workers.for_prompts:
             own = self._own(ops, x, routes)
             return worker.compute(x, routes) if own is None else own + worker.compute(x, routes)
         shape = exchange.pack(x, routes)
@@ -69,7 +75,8 @@ class Away:
         return ops.on_host(x, work)
 
     def _current_worker(self) -> Worker:
-        return self.prompt_worker if self.prompt_worker and self._phase.prompt_tokens > self.threshold else self._worker
+        usual, for_prompts = self._workers
+        return for_prompts if for_prompts and self._phase.prompt_tokens > self._threshold else usual
 
     def _work(self, x: np.ndarray, routes: tuple[np.ndarray, ...], out: np.ndarray) -> None:
         if routes:

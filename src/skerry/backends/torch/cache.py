@@ -38,10 +38,10 @@ class PagedCache:
             position, rest = chunk.start, new
             while len(rest):
                 number, slot = divmod(position, PAGE_TOKENS)
-                page, count = self._page(layer, chunk.pages[number]), min(len(rest), PAGE_TOKENS - slot)
+                page, count = self.page(layer, chunk.pages[number]), min(len(rest), PAGE_TOKENS - slot)
                 if coded:
                     if not slot:
-                        coded.place_centre(page, number, self._page(layer, chunk.pages[max(number - 1, 0)]), rest[0])
+                        coded.place_centre(page, number, self.page(layer, chunk.pages[max(number - 1, 0)]), rest[0])
                     coded.write(page, slot, rest[:count])
                 else:
                     page[slot : slot + count] = rest[:count] if isinstance(layer, IndexKeys) else to_half(rest[:count])
@@ -52,7 +52,7 @@ class PagedCache:
 
         def sequence(chunk: Chunk) -> torch.Tensor:
             end = chunk.start + len(chunk.tokens)
-            pages = torch.stack([self._page(layer, page) for page in chunk.pages[: pages_for(end)]])
+            pages = torch.stack([self.page(layer, page) for page in chunk.pages[: pages_for(end)]])
             return (coded.read(pages) if coded else pages).flatten(0, 1)[:end].float()
 
         return [sequence(chunk) for chunk in chunks]
@@ -60,10 +60,7 @@ class PagedCache:
     def clear(self) -> None:
         self._pages.clear()
 
-    def _coded(self, layer: Stored, rotation: Rotation) -> CodedPages | None:
-        return CodedPages(layer, rotation, self._device) if isinstance(layer, KeysAndValues) and layer.codes else None
-
-    def _page(self, layer: Stored, page: int) -> torch.Tensor:
+    def page(self, layer: Stored, page: int) -> torch.Tensor:
         if (layer, page) not in self._pages:
             shape: tuple[int, ...]
             if isinstance(layer, IndexKeys):
@@ -74,6 +71,9 @@ class PagedCache:
                 shape, dtype = (PAGE_TOKENS, *layer.entry_shape), torch.float16
             self._pages[layer, page] = torch.zeros(shape, dtype=dtype, device=self._device)
         return self._pages[layer, page]
+
+    def _coded(self, layer: Stored, rotation: Rotation) -> CodedPages | None:
+        return CodedPages(layer, rotation, self._device) if isinstance(layer, KeysAndValues) and layer.codes else None
 
 
 class NoCache:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from skerry.backends.torch.cache import PagedCache, Stored
-from skerry.backends.torch.executor import TorchExecutor
+from skerry.backends.torch.devices import working_on
+from skerry.backends.torch.executor import SMALLER_CACHE, TorchExecutor
 from skerry.backends.torch.states import States
 from skerry.cache.layout import KeysAndValues
 from skerry.cache.state import RecurrentState
@@ -26,14 +27,15 @@ class TorchMemory:
         self._recurrent, self._tables = find(blocks, RecurrentState), find(blocks, NgramTable)
 
     def read_page(self, page: int) -> np.ndarray:
-        return _joined(self._cache._page(layer, page) for layer in self._layers)
+        return _joined(self._cache.page(layer, page) for layer in self._layers)
 
     def write_page(self, page: int, contents: np.ndarray) -> None:
-        self._executor.step_ops([Chunk((0,), 0, (page,), 0)])  # a GPU's cache grows to hold a step's pages
-        for layer in self._layers:
-            target = self._cache._page(layer, page)
-            own, contents = np.split(contents, [target.nbytes])
-            target.copy_(torch.tensor(own).view(target.dtype).view(target.shape))
+        with working_on(self._executor.weights.device, "restoring a prompt's cache", SMALLER_CACHE):
+            self._executor.step_ops([Chunk((0,), 0, (page,), 0)])  # a GPU's cache grows to hold a step's pages
+            for layer in self._layers:
+                target = self._cache.page(layer, page)
+                own, contents = np.split(contents, [target.nbytes])
+                target.copy_(torch.tensor(own).view(target.dtype).view(target.shape))
 
     def read_slot(self, slot: int) -> np.ndarray:
         states = _joined(self._states.read(state, _continuing(slot)) for state in self._recurrent)

@@ -14,7 +14,7 @@ def open_device(name: str) -> torch.device:
     """The CUDA device of that name. In Triton's interpreter, which is for tests, the CPU stands in for any."""
     if triton.knobs.runtime.interpret:
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if not (torch.version.cuda and torch.cuda.is_available()):  # ROCm builds call AMD's cards cuda too
         cause = "PyTorch finds no NVIDIA GPU" if torch.version.cuda else "this PyTorch was built without CUDA"
         raise SkerryError(f"The device {name} is not available: {cause}. Use --device cpu.")
     names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]

@@ -35,11 +35,11 @@ class SharedCache(PagedCache):
         super().__init__(device)
         self._caches = caches
 
-    def _page(self, layer: Stored, page: int) -> torch.Tensor:
+    def page(self, layer: Stored, page: int) -> torch.Tensor:
         if isinstance(layer, KeysAndValues) and layer in self._caches:
             own = self._caches[layer][page]
             return own if layer.codes else own.permute(2, 0, 1, 3)
-        return super()._page(layer, page)
+        return super().page(layer, page)
 
 
 class SharedStates(States):

@@ -9,7 +9,7 @@ import torch
 from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.executor import Chunk
 
-CHUNK_FIELDS = 5
+CHUNK_FIELDS = 5  # its first token, its length, its start, its first entry in `pages`, and its slot
 _ALIGNMENT = 4  # in int32s; Triton compiles a kernel afresh for a pointer that is not on a 16-byte boundary
 
 
@@ -38,9 +38,7 @@ class Step:
         self.tokens, self.positions = arrays[:2]
         self.places = arrays[2]  # of each token in the cache: page * PAGE_TOKENS + offset
         self.outputs = arrays[3]  # the tokens that need logits
-        self.chunks = arrays[
-            4
-        ]  # for each: its first token, its length, its start, its first entry in `pages`, its slot
+        self.chunks = arrays[4]  # CHUNK_FIELDS for each
         self.pages = arrays[5]
         self.in_order = torch.arange(shape.tokens, dtype=torch.int32, device=device)
 

@@ -25,7 +25,7 @@ class Draft:
         return ((piece, branch) for piece in self.homes for branch in piece.branches)
 
     def devices(self) -> list[Device]:
-        away = (device for split in self.splits.values() for device in (split.device, split.prompt_device) if device)
+        away = (device for split in self.splits.values() for device in split.devices)
         return list(dict.fromkeys((self.host, *self.homes.values(), *away)))
 
     def share(self, device: Device) -> Share:

@@ -9,6 +9,7 @@ from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.ops import Feedforward, Linear
+from skerry.ops.attention import LatentHeads
 from skerry.planning.placement.plan import Device
 from skerry.rules import Rule, deciding_rule
 from skerry.rules.rule import Setting
@@ -95,6 +96,7 @@ class Cutter:
             )
         rows = [linear.weight.shape[0] for linear in find(layer, Linear) if linear.weight in weights]
         inner = [max(b.active, 1) * (width + b.feedforward.gate.weight.shape[-2]) for b in branches]
+        absorbed = [2 * each.heads.queries * each.heads.cache.head_size for each in find(layer, LatentHeads)]
         return Piece(
             position,
             part,
@@ -102,7 +104,7 @@ class Cutter:
             tuple(branches),
             sum(cache.bytes_per_token for cache in find(layer, KeysAndValues)),
             sum(state.bytes_per_sequence for state in find(layer, RecurrentState)),
-            4 * width + (0 if part == "head" else 2 * max([sum(rows), *inner])),
+            4 * width + (0 if part == "head" else 2 * max([sum(rows), *inner, *absorbed])),
             generating or prompting,
             tuple(self._wishes([weight for weight in weights if weight not in main], "generate_device")),
         )

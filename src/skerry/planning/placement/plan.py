@@ -56,6 +56,10 @@ class Split:
     threshold: int = 0
     staged: bool = False  # whether RAM holds a copy that is ready for streaming; if not, the file is read each time
 
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return (self.device, self.prompt_device) if self.prompt_device else (self.device,)
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -106,11 +110,14 @@ class Placement:
     def positions(self) -> range:
         return range(self.stages[0].positions.start, self.stages[-1].positions.stop)
 
+    def home(self, position: int) -> Device:
+        return next(stage.device for stage in self.stages if position in stage.positions)
+
     @property
     def devices(self) -> list[Device]:
         """Those that compute anything. The one that holds most of the model's blocks comes first."""
         held = [stage.device for stage in self.stages for _ in stage.positions]
-        others = [device for split in self.splits.values() for device in (split.device, split.prompt_device) if device]
+        others = [device for split in self.splits.values() for device in split.devices]
         return sorted(dict.fromkeys(held + others), key=lambda device: (device.is_host, -held.count(device)))
 
     @property
