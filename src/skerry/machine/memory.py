@@ -55,7 +55,15 @@ def free_memory(root: Path = Path("/")) -> int:
         counts = dict(zip(words[::2], words[1::2], strict=False))
         cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
         free += [limit - max(sum(map(int, used)) - cached, 0) for limit in _memory_limits(group)]
-    return max(min(free), 0)
+    return max(min(free + _free_address_space(root)), 0)
+
+
+def _free_address_space(root: Path) -> list[int]:
+    """Under `ulimit -v`. Half is left for the compiler, thread stacks and mapped files, which take little memory."""
+    limits, status = words_in(root / "proc/self/limits"), words_in(root / "proc/self/status")
+    if "space" not in limits or "VmSize:" not in status or not (limit := limits[limits.index("space") + 1]).isdigit():
+        return []
+    return [(int(limit) - (int(status[status.index("VmSize:") + 1]) << 10)) // 2]
 
 
 def reserve(size: int, huge_pages: bool = False) -> np.ndarray:
