@@ -10,6 +10,7 @@ from skerry.formats import (
     F32,
     FORMATS,
     GGUF_FORMATS,
+    GGUF_TYPES,
     BlockFormat,
     GroupedFormat,
     dequantize,
@@ -29,6 +30,34 @@ def test_decodes_as_the_gguf_package_does(name):
     stored = random_stored(format, 7, 512, np.random.default_rng(0))
     np.testing.assert_array_equal(dequantize(format, stored), gguf.dequantize(stored, kind))
     np.testing.assert_array_equal(dequantize_with(torch, format, torch.tensor(stored)), gguf.dequantize(stored, kind))
+
+
+def test_type_numbers_are_those_of_the_gguf_package():
+    assert all(gguf.GGMLQuantizationType(number).name == format.name for number, format in GGUF_TYPES.items())
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_any_bytes_in_any_shape_decode_as_the_gguf_package_does(name):
+    """Scales here are also subnormal, infinite and NaN, and whole blocks have every bit set or none."""
+    format, rng = GGUF_FORMATS[name], np.random.default_rng(2)
+    for _ in range(12):
+        shape = (*rng.integers(1, 4, rng.integers(3)), rng.integers(1, 6) * format.block_bytes)
+        edges = rng.choice(np.uint8([0x00, 0x01, 0x7C, 0x80, 0xFC, 0xFF]), shape)
+        for stored in (rng.integers(0, 256, shape, np.uint8), edges, np.full(shape, edges.flat[0])):
+            with np.errstate(all="ignore"):
+                ours, theirs = dequantize(format, stored), gguf.dequantize(stored, gguf.GGMLQuantizationType[name])
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("element", ["int2", "int3", "int4", "int8", "e4m3"])
+def test_grouped_rows_of_any_width_and_group(element):
+    rng = np.random.default_rng(3)
+    for seed in range(40):
+        columns, group = rng.integers(1, 200, 2).tolist()
+        order, zero_points = act_order(columns, group, seed) if seed % 2 else None, element != "e4m3" and seed % 4 > 1
+        format = GroupedFormat(element, columns, group, (F16, BF16, F32)[seed % 3], zero_points, order)
+        stored, expected = random_grouped(format, rng.integers(1, 5), rng)
+        np.testing.assert_array_equal(dequantize(format, stored), expected.astype(np.float32))
 
 
 @pytest.mark.parametrize(

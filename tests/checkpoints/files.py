@@ -52,7 +52,7 @@ def raw_gguf(keys=(), tensors=(), version=3):
     return header + bytes(-len(header) % 32 + 256)
 
 
-def raw_safetensors(header, data=bytes(64)):
+def raw_safetensors(header, data=bytes(16)):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + data
 

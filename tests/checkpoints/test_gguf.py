@@ -32,6 +32,11 @@ def test_version_2_and_a_scalar(tmp_path):
     assert open_checkpoint(tmp_path / "m").tensors["w"].read().shape == (4,)
 
 
+def test_a_tensor_with_no_elements_is_left_out(tmp_path):
+    (tmp_path / "m").write_bytes(raw_gguf(tensors=[tensor(b"none", (8, 0)), tensor()]))
+    assert list(open_checkpoint(tmp_path / "m").tensors) == ["w"]
+
+
 def array(element, count):
     return key(b"k", 9, struct.pack("<IQ", element, count))
 
@@ -68,7 +73,7 @@ def alignment(value):
         (raw_gguf(tensors=[tensor(offset=256)]), "truncated.*'w' ends at"),
         (raw_gguf(tensors=[tensor(dimensions=(2**63, 2**63))]), "'w' ends at"),
         (raw_gguf(tensors=[tensor(offset=4)]), "not aligned"),
-        (raw_gguf(tensors=[tensor(dimensions=(8, 0))]), "empty shape"),
+        (raw_gguf(tensors=[tensor(dimensions=(32,), kind=1), tensor(b"v", offset=128)]), "128 bytes, but F16"),
         (raw_gguf(tensors=[tensor(dimensions=(1,) * 5)]), "5 dimensions"),
         (raw_gguf(tensors=[tensor(dimensions=(128, 2), kind=12)]), "rows of 128.*Q4_K"),
         (raw_gguf(tensors=[tensor(dimensions=(256,), kind=34)]), "'w' as TQ1_0.*Q4_K"),
@@ -130,7 +135,7 @@ def test_merged_file_keeps_a_split_count_of_zero(tmp_path):
 
 
 def test_folder_needs_exactly_one_model(tmp_path):
-    for name in ("m-Q4_0.gguf", "mmproj-F16.gguf", "._m-Q4_0.gguf"):
+    for name in ("m-Q4_0.gguf", "mmproj-F16.gguf", "mtp-m-Q4_0.gguf", "._m-Q4_0.gguf"):
         (tmp_path / name).write_bytes(raw_gguf())
     (tmp_path / "config.json").write_text("{}")
     assert open_checkpoint(tmp_path).path.name == "m-Q4_0.gguf"

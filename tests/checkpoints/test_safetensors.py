@@ -58,6 +58,12 @@ def test_strays_are_ignored(tmp_path, files):
     assert contents(open_checkpoint(save_files(tmp_path, files))) == as_bytes(ARRAYS)
 
 
+def test_an_index_may_place_tensors_in_the_wrong_shard(tmp_path):
+    """transformers reads only the names of the files from it."""
+    files = sharded_model() | index(a=SHARDS["b"], b=SHARDS["a"])
+    assert contents(open_checkpoint(save_files(tmp_path, files))) == as_bytes(ARRAYS)
+
+
 def test_shards_may_be_links_to_elsewhere(tmp_path):
     (tmp_path / "snapshot").mkdir()
     for blob in save_files(tmp_path / "blobs", sharded_model()).iterdir():
@@ -78,6 +84,12 @@ def index(**shards):
         (index(a="../model.safetensors"), "outside its folder"),
         (index(a="/model.safetensors"), "outside its folder"),
         (index(a="..\\model.safetensors"), "outside its folder"),
+        (index(a="C:model.safetensors"), "outside its folder"),
+        (index(a="\\\\host\\share\\model.safetensors"), "outside its folder"),
+        (index(a="inner/../../model.safetensors"), "outside its folder"),
+        (index(a="model\0.safetensors"), "outside its folder"),
+        (index(a="x" * 256), "longer than 255"),
+        (index(a=SHARDS["a"], b="./" + SHARDS["a"]), "'a' is also in"),
         (index(a=1), "weight_map"),
         (index(c=SHARDS["a"]), "lacks tensor 'c'"),
         ({INDEX: None}, f"no {INDEX}"),
@@ -85,6 +97,8 @@ def index(**shards):
         ({"config.json": None}, "no config.json"),
         ({"config.json": b"{,}"}, "config.json.*valid JSON"),
         ({"config.json": b"[" * 100_000}, "config.json.*valid JSON"),
+        ({"config.json": b'{"a": ' + b"[" * 32 + b"]" * 32 + b"}"}, "config.json.*nested more than 32"),
+        ({"config.json": b'{"transformers_weights": "other.safetensors"}'}, "transformers_weights"),
         ({"config.json": b"[]"}, "not an object"),
         ({**dict.fromkeys([INDEX, *SHARDS.values()]), "pytorch_model.bin": b"x"}, "pickled"),
         ({"config.json": None, "adapter_config.json": b"{}"}, "adapter"),
@@ -106,7 +120,8 @@ def test_bad_folder_is_refused(tmp_path, change, message):
         (raw_safetensors({"w": entry("C64")}), "'w' as C64.*BF16"),
         (raw_safetensors({"w": entry("F8_E5M2", [8])}), "'w' as F8_E5M2"),
         (raw_safetensors({"w": entry(shape=[3])}), "8 bytes"),
-        (raw_safetensors({"w": entry(shape=[0], offsets=[0, 0])}), "empty shape"),
+        (WEIGHTS[:-9] + b"\r" + WEIGHTS[-9:], "1 bytes more than its header"),
+        (raw_safetensors({}, b""), "no tensors"),
         (raw_safetensors({"w": entry(shape=[-1, -2])}), "no valid"),
         (raw_safetensors({"w": entry(shape=[2.0])}), "no valid"),
         (raw_safetensors({"w": entry(offsets=[-8, 0])}), "no valid"),
@@ -125,8 +140,9 @@ def test_one_file_of_a_folder_points_to_the_folder(tmp_path):
         open_checkpoint(save_files(tmp_path, sharded_model()) / SHARDS["a"])
 
 
-def test_json_as_editors_save_it(tmp_path):
-    (tmp_path / "c.json").write_bytes('\ufeff{\r\n"é": 1\r\n}\r\n'.encode())
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "c.json").write_bytes('{\r\n"é": 1\r\n}\r\n'.encode(encoding))
     assert read_json(tmp_path / "c.json") == {"é": 1}
     with pytest.raises(SkerryError, match=r"absent\.json: No such file"):
         read_json(tmp_path / "absent.json")

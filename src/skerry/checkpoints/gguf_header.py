@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, overload
@@ -12,9 +13,9 @@ from typing import Any, overload
 import numpy as np
 
 from skerry.checkpoints.checkpoint import StoredTensor
-from skerry.checkpoints.reading import MAX_HEADER_BYTES, check_shape, checked_extents, damaged, mapped, truncated
+from skerry.checkpoints.reading import MAX_HEADER_BYTES, checked_extents, damaged, mapped, printable, truncated
 from skerry.errors import SkerryError
-from skerry.formats import GGUF_FORMATS, Format
+from skerry.formats import GGUF_FORMATS, GGUF_TYPES, Format
 
 ALIGNMENT_KEY = "general.alignment"
 _DEFAULT_ALIGNMENT = 32
@@ -30,11 +31,6 @@ _UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
 _NUMBERS = MappingProxyType(
     {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?..Qqd") if code != "."}
 )
-_TENSOR_TYPES = MappingProxyType({
-    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
-    13: "Q5_K", 14: "Q6_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S",
-    22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 30: "BF16", 39: "MXFP4",
-})  # fmt: skip
 
 
 class StringArray(Sequence[str]):
@@ -161,14 +157,14 @@ def _check_version(cursor: _Cursor) -> None:
 
 
 def _format(path: Path, name: str, kind: int) -> Format:
-    if kind in _TENSOR_TYPES:
-        return GGUF_FORMATS[_TENSOR_TYPES[kind]]
+    if kind in GGUF_TYPES:
+        return GGUF_TYPES[kind]
     import gguf
 
     known = {member.value: member.name for member in gguf.GGMLQuantizationType}
     raise SkerryError(
-        f"{path} stores tensor {name!r} as {known.get(kind, f'unknown type {kind}')}, which is not supported. "
-        f"Use a file with only these formats: {', '.join(_TENSOR_TYPES.values())}."
+        f"{path} stores tensor {printable(repr(name))} as {known.get(kind, f'unknown type {kind}')}, "
+        f"which is not supported. Use a file with only these formats: {', '.join(GGUF_FORMATS)}."
     )
 
 
@@ -184,12 +180,22 @@ def _tensors(cursor: _Cursor, count: int, alignment: int) -> list[StoredTensor]:
         *innermost_first, kind, offset = struct.unpack(f"<{dimensions}QIQ", cursor.take(8 * dimensions + 12))
         if offset % alignment:
             raise damaged(path, f"tensor {name!r} is not aligned to {alignment} bytes")
-        entries[name] = _format(path, name, kind), tuple(reversed(innermost_first)) or (1,), offset
+        format, shape = _format(path, name, kind), tuple(reversed(innermost_first)) or (1,)
+        if shape[-1] % format.block:
+            raise damaged(path, f"tensor {name!r} has rows of {shape[-1]}, and {format.name} blocks of {format.block}")
+        entries[name] = format, shape, offset
     start = cursor.at + -cursor.at % alignment
     tensors = [StoredTensor(name, format, shape, path, start + at) for name, (format, shape, at) in entries.items()]
-    for tensor in tensors:
-        check_shape(tensor)
+    _check_no_gaps(tensors, alignment)
     return tensors
+
+
+def _check_no_gaps(tensors: list[StoredTensor], alignment: int) -> None:
+    """No size is stored, so only a gap shows that a tensor's type number means something else to its writer."""
+    for tensor, following in pairwise(sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))):
+        if (room := following.offset - tensor.offset) >= tensor.nbytes + alignment:
+            needs = f"{tensor.format.name} {list(tensor.shape)} takes {tensor.nbytes:,}"
+            raise damaged(tensor.path, f"tensor {tensor.name!r} has {room:,} bytes, but {needs}")
 
 
 def _parse(cursor: _Cursor) -> Header:

@@ -8,7 +8,7 @@ from skerry.errors import SkerryError
 
 _SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|^(mtp|eagle3|dflash|dspark)-|^imatrix|imatrix\.gguf$", re.IGNORECASE)
 
 
 def shard_names(name: str) -> list[str]:
@@ -34,10 +34,15 @@ def _stem(name: str) -> str:
     return re.sub(r"\.gguf$", "", name, flags=re.IGNORECASE)
 
 
+def _first_shard(name: str) -> str:
+    match = _SHARD.fullmatch(name)
+    return f"{match[1]}-00001-of-{match[2]}{match[3]}" if match and int(match[2]) else name
+
+
 def gguf_models(files: Iterable[str]) -> list[str]:
-    """The first shard of each model among these files. Vision projectors and importance matrices are left out."""
+    """The first shard of each model among these files, without projectors, draft heads and importance matrices."""
     names = [name for name in files if name.lower().endswith(".gguf")]
-    return sorted({shard_names(name)[0] for name in names if not _NOT_A_MODEL.search(PurePosixPath(name).name)})
+    return sorted({_first_shard(name) for name in names if not _NOT_A_MODEL.search(PurePosixPath(name).name)})
 
 
 def _label(name: str) -> str:

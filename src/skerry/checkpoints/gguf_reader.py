@@ -5,7 +5,7 @@ from pathlib import Path
 from skerry.checkpoints.checkpoint import Checkpoint, StoredTensor
 from skerry.checkpoints.gguf_header import Header, read_header
 from skerry.checkpoints.gguf_names import shard_names
-from skerry.checkpoints.reading import add_shard, damaged
+from skerry.checkpoints.reading import add_shard, damaged, without_empty
 from skerry.errors import SkerryError
 
 SPLIT_KEYS = _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
@@ -23,7 +23,7 @@ def open_gguf(path: Path) -> Checkpoint:
     header = read_header(path)
     count = _integer(path, header, _COUNT)
     if count <= 1:  # llama.cpp leaves 0 in a file that it has merged
-        return Checkpoint("gguf", path, header.metadata, {tensor.name: tensor for tensor in header.tensors})
+        return Checkpoint("gguf", path, header.metadata, without_empty({each.name: each for each in header.tensors}))
 
     shards = [path.with_name(name) for name in shard_names(path.name)]
     if len(shards) != count:
@@ -43,4 +43,4 @@ def open_gguf(path: Path) -> Checkpoint:
         add_shard(tensors, part.tensors)
     if (expected := _integer(shards[0], headers[0], _TENSORS)) != len(tensors):
         raise damaged(shards[0], f"its shards hold {len(tensors)} tensors instead of {expected}")
-    return Checkpoint("gguf", shards[0], headers[0].metadata, tensors)
+    return Checkpoint("gguf", shards[0], headers[0].metadata, without_empty(tensors))

@@ -10,18 +10,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skerry.checkpoints.checkpoint import StoredTensor, stamp_of
+from skerry.checkpoints.checkpoint import StoredTensor, stamp_of, unreadable
 from skerry.errors import SkerryError
 
 MAX_HEADER_BYTES = 128 << 20  # the largest published vocabularies take about a tenth of this
+_MAX_JSON_MARKS = 1 << 22  # each can cost a Python object. An index takes two for a tensor, and a header a dozen
+_LONGEST_QUOTE = 400
+
+
+def printable(text: str) -> str:
+    """For a message that quotes a file, which may hold megabytes of a terminal's escape codes."""
+    if len(text) > _LONGEST_QUOTE:
+        text = f"{text[: _LONGEST_QUOTE // 2]} ... {text[-_LONGEST_QUOTE // 2 :]}"
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def damaged(path: Path, cause: str) -> SkerryError:
-    return SkerryError(f"{path} is damaged: {cause}. Download or convert it again.")
+    return SkerryError(f"{path} is damaged: {printable(cause)}. Download or convert it again.")
 
 
 def truncated(path: Path, cause: str) -> SkerryError:
-    return SkerryError(f"{path} is truncated or damaged: {cause}. Download or convert it again.")
+    return SkerryError(f"{path} is truncated or damaged: {printable(cause)}. Download or convert it again.")
+
+
+def mismatched(path: Path, cause: str) -> SkerryError:
+    """For sound files whose tensors are not those that the model needs."""
+    return SkerryError(
+        f"{path}: {printable(cause)}. The checkpoint is damaged or is a variant that Skerry does not run; "
+        "download or convert it again."
+    )
 
 
 def _refuse_stand_ins(path: Path, start: bytes) -> None:
@@ -46,7 +63,7 @@ def mapped(path: Path) -> Iterator[mmap.mmap]:
         with path.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise SkerryError(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from None
     with data:
         _refuse_stand_ins(path, data[:256])
         yield data
@@ -62,10 +79,12 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_json(path: Path, text: bytes, unique_keys: bool = False) -> dict[str, Any]:
+    if sum(map(text.count, b",:[{")) > _MAX_JSON_MARKS:
+        raise damaged(path, f"its JSON passes the limit of {_MAX_JSON_MARKS:,} commas, colons and opening brackets")
     try:
-        value = json.loads(text.decode("utf-8-sig"), object_pairs_hook=_without_duplicates if unique_keys else None)
+        value = json.loads(text, object_pairs_hook=_without_duplicates if unique_keys else None)
     except (ValueError, RecursionError) as error:
-        raise damaged(path, f"it does not hold valid JSON in UTF-8 ({error})") from None
+        raise damaged(path, f"it does not hold valid JSON ({error})") from None
     if not isinstance(value, dict):
         raise damaged(path, "its JSON is not an object")
     return value
@@ -80,21 +99,10 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         return parse_json(path, data[:])
 
 
-def check_shape(tensor: StoredTensor) -> None:
-    name, shape, format = tensor.name, tensor.shape, tensor.format
-    if min(shape) < 1:
-        raise damaged(tensor.path, f"tensor {name!r} has the empty shape {list(shape)}")
-    if shape[-1] % format.block:
-        raise damaged(
-            tensor.path,
-            f"tensor {name!r} has rows of {shape[-1]}, which is not a multiple of {format.name}'s {format.block}",
-        )
-
-
 def checked_extents(path: Path, tensors: list[StoredTensor]) -> list[StoredTensor]:
     """The tensors of one file, known to lie inside it and apart from each other, and tied to it as it is now."""
     status, end, previous = path.stat(), 0, ""
-    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
         if tensor.offset < end:
             raise damaged(tensor.path, f"tensors {previous!r} and {tensor.name!r} overlap")
         end, previous = tensor.offset + tensor.nbytes, tensor.name
@@ -108,3 +116,8 @@ def add_shard(tensors: dict[str, StoredTensor], shard: Iterable[StoredTensor]) -
         if tensor.name in tensors:
             raise damaged(tensor.path, f"tensor {tensor.name!r} is also in {tensors[tensor.name].path.name}")
         tensors[tensor.name] = tensor
+
+
+def without_empty(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Both kinds of file allow a tensor with no elements, such as a shared expert of width 0."""
+    return {name: tensor for name, tensor in tensors.items() if tensor.nbytes}

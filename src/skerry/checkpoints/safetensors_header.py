@@ -7,11 +7,11 @@ from typing import Any
 from skerry.checkpoints.checkpoint import RawType, StoredTensor
 from skerry.checkpoints.reading import (
     MAX_HEADER_BYTES,
-    check_shape,
     checked_extents,
     damaged,
     mapped,
     parse_json,
+    printable,
     truncated,
 )
 from skerry.errors import SkerryError
@@ -28,26 +28,26 @@ NOTES = "__metadata__"
 _MAX_DIMENSIONS = 8
 
 
-def _are_sizes(values: list[Any]) -> bool:
-    return all(type(value) is int and 0 <= value < 1 << 64 for value in values)
+def _is_valid(entry: Any) -> bool:
+    match entry:
+        case {"dtype": str(), "shape": list(shape), "data_offsets": [begin, end]} if len(shape) <= _MAX_DIMENSIONS:
+            return all(type(size) is int and 0 <= size < 1 << 64 for size in (*shape, begin, end))
+    return False
 
 
 def _tensor(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= _MAX_DIMENSIONS and _are_sizes([*shape, begin, end]):
-            if dtype not in DTYPES:
-                raise SkerryError(
-                    f"{path} stores tensor {name!r} as {dtype}, which is not supported. "
-                    f"Use a GGUF file, or weights with only these types: {', '.join(DTYPES)}."
-                )
-            tensor = StoredTensor(name, DTYPES[dtype], tuple(shape) or (1,), path, data_start + begin)
-            check_shape(tensor)
-            if tensor.nbytes != end - begin:
-                raise damaged(path, f"tensor {name!r} has {end - begin:,} bytes, which is wrong for {dtype} {shape}")
-            return tensor
-    raise damaged(path, f"tensor {name!r} has no valid dtype, shape and offsets")
+    if not _is_valid(entry):
+        raise damaged(path, f"tensor {name!r} has no valid dtype, shape and offsets")
+    dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    if dtype not in DTYPES:
+        raise SkerryError(
+            f"{path} stores tensor {printable(f'{name!r} as {dtype}')}, which is not supported. "
+            f"Use a GGUF file, or weights with only these types: {', '.join(DTYPES)}."
+        )
+    tensor = StoredTensor(name, DTYPES[dtype], tuple(shape) or (1,), path, data_start + begin)
+    if tensor.nbytes != end - begin:
+        raise damaged(path, f"tensor {name!r} has {end - begin:,} bytes, which is wrong for {dtype} {shape}")
+    return tensor
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -70,4 +70,9 @@ def read_tensors(path: Path) -> list[StoredTensor]:
     """A scalar is given the shape [1]."""
     header, data_start = _read_header(path)
     tensors = [_tensor(path, name, entry, data_start) for name, entry in header.items() if name != NOTES]
-    return checked_extents(path, tensors)
+    tensors = checked_extents(path, tensors)
+    # Bytes that were added anywhere, as by a transfer in text mode, shift every weight after them.
+    end = max((tensor.offset + tensor.nbytes for tensor in tensors), default=data_start)
+    if extra := path.stat().st_size - end:
+        raise damaged(path, f"it has {extra:,} bytes more than its header describes")
+    return tensors

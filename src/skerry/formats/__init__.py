@@ -14,7 +14,7 @@ from skerry.formats.description import (
     bits_per_weight,
     row_bytes,
 )
-from skerry.formats.ggml import BF16, F16, F32, FORMATS, GGUF_FORMATS, MXFP4
+from skerry.formats.ggml import BF16, F16, F32, FORMATS, GGUF_FORMATS, GGUF_TYPES, MXFP4
 from skerry.formats.names import format_name, format_named, grouped_scheme_named
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "F32",
     "FORMATS",
     "GGUF_FORMATS",
+    "GGUF_TYPES",
     "MXFP4",
     "BlockFormat",
     "Blocks",

@@ -1,5 +1,6 @@
 """The formats that GGUF files hold, under the names that ggml gives them."""
 
+from collections.abc import Mapping
 from types import MappingProxyType
 
 from skerry.formats.description import BlockFormat, Field, FloatFormat, Format, Plane
@@ -88,10 +89,16 @@ IQ4_XS = BlockFormat(
     codebook=_NONLINEAR_LEVELS,
 )
 
-_ALL: tuple[Format, ...] = (
-    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
-    IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
-)  # fmt: skip
-FORMATS = MappingProxyType({format.name: format for format in _ALL})  # those that can also be written
-_READ_ONLY: tuple[Format, ...] = (MXFP4, IQ1_S, IQ1_M)
-GGUF_FORMATS = MappingProxyType({format.name: format for format in (*_ALL, *_READ_ONLY)})  # all that run
+# Every format that runs, by the number that a GGUF file gives it. Readers, writers and tests all follow this table.
+GGUF_TYPES: Mapping[int, Format] = MappingProxyType({
+    0: F32, 1: F16, 30: BF16,
+    8: Q8_0, 2: Q4_0, 3: Q4_1, 6: Q5_0, 7: Q5_1,
+    10: Q2_K, 11: Q3_K, 12: Q4_K, 13: Q5_K, 14: Q6_K,
+    20: IQ4_NL, 23: IQ4_XS, 16: IQ2_XXS, 17: IQ2_XS, 22: IQ2_S, 18: IQ3_XXS, 21: IQ3_S,
+    39: MXFP4, 19: IQ1_S, 29: IQ1_M,
+})  # fmt: skip
+_READ_ONLY = ("MXFP4", "IQ1_S", "IQ1_M")
+
+GGUF_FORMATS = MappingProxyType({format.name: format for format in GGUF_TYPES.values()})
+# Those that Skerry can also write.
+FORMATS = MappingProxyType({name: format for name, format in GGUF_FORMATS.items() if name not in _READ_ONLY})
