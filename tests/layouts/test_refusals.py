@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from skerry.checkpoints import open_checkpoint
 from skerry.errors import SkerryError
-from skerry.layouts import check_quantization, plain_tensors
+from skerry.layouts import check_quantization, compressed_targets, plain_tensors
 from tests.layouts.make_fixtures import FIXTURES
 from tests.layouts.support import config_of, edited, weights
 
@@ -38,6 +38,7 @@ def with_setting(config, path, value):
         ("gptq_mixed", "pack_dtype", "int16", "int16"),
         ("gptq_mixed", "group_size", "128", "group_size is .*must be a number"),
         ("gptq_mixed", "dynamic", {"+:.*": {"bits": 6}}, "bits = 6"),
+        ("gptq_mixed", "dynamic", {str(n): {"group_size": n} for n in range(1, 99)}, "mix of 98 group sizes"),
         ("auto_round_mixed", "packing_format", "auto_round:mlx", "auto_round:mlx"),
         ("auto_round_mixed", "data_type", "nv_fp", "nv_fp"),
         ("auto_round_mixed", "act_bits", 4, "act_bits = 4"),
@@ -141,7 +142,20 @@ def test_integer_buffers_pass_through(tmp_path):
     assert weights(folder)[name].tolist() == load_file(FIXTURES / "ct_w8a16" / "model.safetensors")[name].tolist()
 
 
-def test_a_target_that_is_no_pattern_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        ("(", "missing"),
+        ("a{99999999}", "repeat too much"),
+        ("(" * 40 + "ab" + "c)+" * 40, "repeat too much"),
+        ("(?x)a{9 999 999}", "special group"),
+        ("(?R)", "special group"),
+        ("(?:.|.)*[!?]", "takes too long"),
+    ],
+)
+def test_a_target_that_is_no_plain_pattern_is_named(tmp_path, monkeypatch, pattern, cause):
+    monkeypatch.setattr(compressed_targets, "_FIRST_SECONDS", 0.05)
     (group,) = config_of("ct_w8a16")["quantization_config"]["config_groups"].values()
-    with pytest.raises(SkerryError, match=r"the target 're:\('"):
-        weights(edited(tmp_path, "ct_w8a16", config_groups={"a": group, "b": group | {"targets": ["re:("]}}))
+    groups = {"a": group, "b": group | {"targets": [f"re:{pattern}"]}}
+    with pytest.raises(SkerryError, match=f"the target 're:.*{cause}"):
+        weights(edited(tmp_path, "ct_w8a16", config_groups=groups))

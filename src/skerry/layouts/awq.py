@@ -3,7 +3,7 @@
 import numpy as np
 
 from skerry.formats import GroupedFormat, grouped_rows
-from skerry.layouts.gptq import Schemes
+from skerry.layouts.gptq import Schemes, group_sizes
 from skerry.layouts.modules import FLOATS, Layout, Modules, bits_of, finite, float_type, pieces, unpacked
 from skerry.layouts.options import Options
 
@@ -16,8 +16,8 @@ def read_layout(options: Options) -> Layout:
     options.flag("zero_point", True)
     bits = options.choice("w_bit" if "w_bit" in options else "bits", (4,), 4)
     usual = options.group_size("q_group_size" if "q_group_size" in options else "group_size", 128)
-    groups = {usual, *(each.group_size("group_size", usual) for each in options.tables("dynamic"))}
-    return layout(Schemes(frozenset({bits}), frozenset(groups), symmetric=False))
+    groups = group_sizes(options, usual, options.tables("dynamic"))
+    return layout(Schemes(frozenset({bits}), groups, symmetric=False))
 
 
 def layout(schemes: Schemes) -> Layout:

@@ -1,6 +1,5 @@
 """The config of compressed-tensors: groups of modules, each with a scheme for its weights and its inputs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +8,6 @@ from skerry.layouts.options import WHOLE_ROW, Options
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
 _FUSED = ("weight_input", "weight_output")
-_MATCH_SECONDS = 1.0  # for one of a file's patterns on one name
 
 
 @dataclass(frozen=True)
@@ -70,21 +68,3 @@ def _block(weights: Options) -> tuple[int, int]:
         case "group":
             return 1, weights.group_size("group_size")
     return weights.block_size("block_structure")
-
-
-def scheme_for(module: str, schemes: Sequence[Scheme], options: Options) -> Scheme | None:
-    """As compressed-tensors chooses: a module's name comes before a pattern, and a pattern before its class."""
-    if len(schemes) == 1:
-        return schemes[0]
-    import regex  # unlike `re`, it can give up
-
-    by_target = {target: scheme for scheme in schemes for target in scheme.targets}
-    if module in by_target:
-        return by_target[module]
-    for target in sorted(target for target in by_target if target.startswith("re:")):
-        try:
-            if regex.match(target.removeprefix("re:"), module, timeout=_MATCH_SECONDS):
-                return by_target[target]
-        except (regex.error, TimeoutError, RecursionError) as error:
-            options.unsupported(f"the target {target!r:.80} ({error})", "valid patterns that match quickly")
-    return by_target.get("Embedding" if module.endswith("embed_tokens") else "Linear")

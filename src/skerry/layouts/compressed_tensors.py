@@ -8,7 +8,8 @@ from skerry.checkpoints import StoredTensor
 from skerry.checkpoints.reading import damaged
 from skerry.formats import GroupedFormat, InputRounding, dequantize, grouped_rows
 from skerry.layouts import fp8, mxfp4
-from skerry.layouts.compressed_config import Scheme, read_schemes, scheme_for
+from skerry.layouts.compressed_config import Scheme, read_schemes
+from skerry.layouts.compressed_targets import Targets
 from skerry.layouts.gptq import ELEMENTS
 from skerry.layouts.modules import FLOATS, Layout, Modules, bits_of, column_groups, integers, pieces, unpacked
 from skerry.layouts.options import Options
@@ -17,11 +18,11 @@ _INDICES = ("I32", "I64")
 
 
 def read_layout(options: Options) -> Layout:
-    schemes = read_schemes(options)
+    targets = Targets(read_schemes(options), options)
 
     def convert(modules: Modules) -> None:
         for name in modules.with_suffix(".weight_scale"):
-            scheme = scheme_for(name, schemes, options)
+            scheme = targets.scheme_for(name)
             if scheme is None:
                 modules.refuse(f"{name} is quantized, but none of the config_groups has it as a target")
             if not scheme.is_float:

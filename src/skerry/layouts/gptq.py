@@ -18,6 +18,7 @@ ELEMENTS: Mapping[int, Literal["int2", "int3", "int4", "int8"]] = MappingProxyTy
     {2: "int2", 3: "int3", 4: "int4", 8: "int8"}
 )
 _UNQUANTIZED_BITS = (16, 32)
+_MOST_GROUP_SIZES = 64  # each is tried on every module
 
 # Version 1 stores one less than each zero point, and 0 wraps round. GPTQModel subtracts from whole words, so in its
 # files a 0 has also borrowed from its neighbour. At 3 bits it works field by field from its version 7, and before
@@ -37,9 +38,8 @@ class Schemes:
     @classmethod
     def read(cls, options: Options, overrides: Sequence[Options]) -> "Schemes":
         usual = options.choice("bits", tuple(ELEMENTS))
-        group, every = options.group_size("group_size", -1), (options, *overrides)
+        groups, every = group_sizes(options, options.group_size("group_size", -1), overrides), (options, *overrides)
         bits = frozenset(each.choice("bits", (*ELEMENTS, *_UNQUANTIZED_BITS), usual) for each in every)
-        groups = frozenset(each.group_size("group_size", group) for each in every)
         symmetric = all(each.flag("sym", each is not options) for each in every)
         return cls(bits.difference(_UNQUANTIZED_BITS), groups, symmetric)
 
@@ -48,6 +48,13 @@ class Schemes:
         if len(fitting) != 1:
             modules.misshapen(scales, f"a count of groups that just one group_size gives for {columns} columns")
         return fitting.pop()
+
+
+def group_sizes(options: Options, usual: int, overrides: Sequence[Options]) -> frozenset[int]:
+    sizes = frozenset((usual, *(each.group_size("group_size", usual) for each in overrides)))
+    if len(sizes) > _MOST_GROUP_SIZES:
+        options.unsupported(f"a mix of {len(sizes)} group sizes", f"up to {_MOST_GROUP_SIZES}")
+    return sizes
 
 
 def read_layout(options: Options) -> Layout:

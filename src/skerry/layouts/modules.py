@@ -6,8 +6,7 @@ from typing import NoReturn
 import numpy as np
 
 from skerry.checkpoints import Checkpoint, StoredTensor
-from skerry.checkpoints.reading import damaged
-from skerry.errors import SkerryError
+from skerry.checkpoints.reading import damaged, mismatched
 from skerry.formats import FloatFormat, Format, dequantize
 from skerry.weights.parts import Derived, Part
 
@@ -65,10 +64,7 @@ class Modules:
         self.refuse(f"{tensor.name} has the shape {list(tensor.shape)}, but its quantization needs {expected}")
 
     def refuse(self, fault: str) -> NoReturn:
-        raise SkerryError(
-            f"{self._path}: {fault}. The checkpoint is damaged or is a variant that Skerry does not run; "
-            "download or quantize it again."
-        )
+        raise mismatched(self._path, fault)
 
 
 Layout = Callable[[Modules], None]

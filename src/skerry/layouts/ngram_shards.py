@@ -1,5 +1,6 @@
 """N-gram tables in FP8, whose shards share one scale. They are published beside weights of any quantization."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,13 +19,16 @@ _TABLE = ".ngram_embedding."
 def take_scaled_tables(checkpoint: Checkpoint) -> tuple[Checkpoint, Mapping[str, Part]]:
     """The checkpoint without such tables, and their shards with the scale applied."""
     modules = Modules(checkpoint)
+    tables = defaultdict(list)
+    for name in checkpoint.tensors:
+        table, is_shard, _ = name.partition(f"{_TABLE}shard_")
+        if is_shard and (scale_name := f"{table}{_TABLE}weight_scale") in checkpoint.tensors:
+            tables[scale_name].append(name)
     shards: dict[str, Part] = {}
-    for owner in modules.with_suffix(f"{_TABLE}weight_scale"):
-        names = [name for name in modules.tensors if name.startswith(f"{owner}{_TABLE}shard_")]
-        if names:
-            scale = modules.take(f"{owner}{_TABLE}weight_scale", FLOATS, (1,), (1, 1))
-            value = np.array(finite(scale, bits_of(scale))).reshape(1, 1)
-            shards |= {name: _scaled(modules.take_matrix(name, ("F8_E4M3",)), scale, value) for name in names}
+    for scale_name, names in tables.items():
+        scale = modules.take(scale_name, FLOATS, (1,), (1, 1))
+        value = np.array(finite(scale, bits_of(scale))).reshape(1, 1)
+        shards |= {name: _scaled(modules.take_matrix(name, ("F8_E4M3",)), scale, value) for name in names}
     if not shards:
         return checkpoint, shards
     return replace(checkpoint, tensors={name: checkpoint.tensors[name] for name in modules.tensors}), shards

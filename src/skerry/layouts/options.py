@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
+from skerry.checkpoints.reading import printable
 from skerry.errors import SkerryError
 
 V = TypeVar("V")
@@ -67,13 +68,13 @@ class Options(Mapping[str, Any]):
 
     def invalid(self, key: str, expected: str) -> NoReturn:
         raise SkerryError(
-            f"{self._origin}: {self._prefix}{key} is {_shown(self.get(key))}, but must be {expected}. "
+            f"{self._origin}: {printable(self._prefix + key)} is {_shown(self.get(key))}, but must be {expected}. "
             "Correct it, or download the model again."
         )
 
     def unsupported(self, what: str, supported: str) -> NoReturn:
         raise SkerryError(
-            f"{self._origin}: {what} is not supported. Supported: {supported}. "
+            f"{self._origin}: {printable(what)} is not supported. Supported: {supported}. "
             "Use another build of the model, or the unquantized one with --scheme."
         )
 
