@@ -50,6 +50,8 @@ def save_tiny(folder, architecture="llama", seed=0, dtype=torch.float32, initial
     parameters = dict(model.named_parameters())
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
     for name, parameter in (parameters | buffers).items():
+        if not parameter.numel():
+            continue
         if parameter.ndim == 1 or name.endswith("bias"):
             mean, deviation = 1.0 if "norm" in name else 0.0, 0.3
         else:

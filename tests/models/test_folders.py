@@ -9,15 +9,20 @@ import pytest
 import torch
 import transformers
 
+import skerry
 from skerry.checkpoints import read_json
+from skerry.errors import SkerryError
 from skerry.models import check_config, rope
 from skerry.models import hyperparameters as hp
+from skerry.models.builder import Builder
+from skerry.models.model import _read_config
 from skerry.models.registry import ARCHITECTURES
+from skerry.models.tensors import Tensors
 from tests.models.editing import ABSENT, edited
 from tests.models.running import TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants import VARIANTS
 from tests.models.variants.llama import LLAMA3, YARN
-from tests.tiny import load_reference, reference_logits
+from tests.tiny import load_reference, reference_logits, save_tiny
 
 
 def assert_runs_as_transformers_does(folder):
@@ -63,6 +68,76 @@ def test_defaults_are_those_of_transformers(architecture):
             assert value.items() <= theirs.items()
         elif setting is not hp.WINDOW or getattr(stated, "use_sliding_window", True):  # which would clear the window
             assert theirs == value, setting.config_key
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda architecture: architecture.model_type)
+def test_no_default_of_transformers_is_lacking(architecture):
+    """These are the keys that transformers, too, has no default for."""
+    needed = {
+        "deepseek_v2": {"num_experts_per_tok": 6},
+        "glm4_moe": {"head_dim": 128},
+        "qwen4_exp": {f"indexer_{key}": 256 for key in ("n_heads", "head_dim", "budget", "compress_ratio")},
+    }
+    sparse = {"model_type": architecture.model_type, **needed.get(architecture.model_type, {})}
+    full = transformers.AutoConfig.for_model(architecture.model_type).get_text_config().to_dict() | sparse
+    assert outline(sparse) == outline(full)
+
+
+def outline(config):
+    """Every setting and shape of a model, without its tensors."""
+    architecture, settings = _read_config(config, "config.json")
+    return repr(architecture.build(Builder(architecture, settings, Tensors(None))))
+
+
+@pytest.mark.parametrize(
+    ("variant", "config"),
+    [
+        ("mixtral", {"sliding_window": 41, "use_sliding_window": False}),
+        ("gpt-oss", {"rope_parameters": None}),
+        ("qwen3-next", {"layer_types": ["mamba", "attention", "mamba"]}),
+        ("qwen4-exp", {"layer_types": ["linear_attention", "qwen_sparse_attention", "linear_attention"]}),
+    ],
+)
+def test_unusual_configs_mean_what_they_do_to_transformers(tiny, tmp_path, variant, config):
+    assert_runs_as_transformers_does(edited(tiny(variant).folder, tmp_path, **config))
+
+
+def test_a_null_switch_leaves_qwens_window_off(tiny, tmp_path):
+    config = {"use_sliding_window": None, "sliding_window": 8, "max_window_layers": 0, "layer_types": ABSENT}
+    assert_same_logits(torch_logits(load(edited(tiny("qwen2").folder, tmp_path, **config))), tiny("qwen2").logits)
+
+
+def test_kimi_keeps_one_group_unless_the_config_says_more(tiny, tmp_path):
+    assert_runs_as_transformers_does(edited(tiny("kimi-linear-unusual").folder, tmp_path, topk_group=ABSENT))
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_shared_experts_of_no_width(tmp_path):
+    """transformers saves them as tensors with no elements."""
+    architecture, config = VARIANTS["deepseek-v2-lite"]
+    save_tiny(tmp_path, architecture, **config | {"n_shared_experts": 0})
+    assert_runs_as_transformers_does(tmp_path)
+
+
+def test_the_zero_biases_that_autogptq_adds(tiny, tmp_path):
+    def with_biases(value):
+        added = {f"model.layers.1.{name}.bias": torch.zeros(192) for name in ("mlp.down_proj", "self_attn.q_proj")}
+        added["model.layers.1.mlp.down_proj.bias"][-1] = value
+        return edited(tiny("llama").folder, tmp_path, lambda tensors: tensors.update(added))
+
+    assert_same_logits(torch_logits(load(with_biases(0))), tiny("llama").logits)
+    with pytest.raises(SkerryError, match=r"does not use model\.layers\.1\.mlp\.down_proj\.bias\. "):
+        load(with_biases(1e-3))
+
+
+def test_code_in_the_folder_is_never_run(tiny, tmp_path):
+    (tmp_path / "custom.py").write_text("open(__file__ + '.ran', 'w')")
+    auto_map = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer"), "custom.Model")
+    with skerry.load(edited(tiny("llama").folder, tmp_path, auto_map=auto_map), threads=1) as model:
+        assert_same_logits(model.logits(TOKENS), tiny("llama").logits)
+    with pytest.raises(SkerryError, match="architecture custom is not supported"):
+        skerry.load(edited(tiny("llama").folder, tmp_path, auto_map=auto_map, model_type="custom"))
+    assert not list(tmp_path.glob("*.ran"))
 
 
 def test_keys_left_out_of_the_config(tiny, tmp_path):

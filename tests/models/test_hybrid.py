@@ -105,8 +105,9 @@ def test_an_older_gguf_that_keeps_the_input_projections_fused(tiny, tmp_path):
     [
         ({"linear_num_key_heads": 4}, "not a multiple of linear_num_key_heads"),
         ({"linear_conv_kernel_dim": 5}, "conv1d.weight has the shape"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type = sigmoid"),
         ({"linear_key_head_dim": 10**9}, "linear_key_head_dim"),
-        ({"layer_types": ["linear_attention", "mamba", "linear_attention"]}, "layer type mamba"),
+        ({"layer_types": ["linear_attention", "conv", "linear_attention"]}, "layer type conv"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(tiny, tmp_path, config, fault):

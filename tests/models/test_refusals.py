@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from skerry.checkpoints import open_checkpoint
 from skerry.errors import SkerryError
@@ -31,6 +32,10 @@ def with_metadata(checkpoint, changes):
         ({"hidden_act": "gelu"}, "activation gelu .* silu"),
         ({"sliding_window": 64}, "sliding window"),
         ({"is_causal": False}, "not causal"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config"),
+        ({"scoring_func": "sigmoid"}, "scoring_func = sigmoid"),
+        ({"num_hidden_layers": 1000, "num_local_experts": 300}, "1000 layers with 300 experts"),
+        ({"hidden_act": "\x1b[2J" + "x" * 9999}, r"activation \\x1b\[2Jx{1,400} \.\.\. x{1,400} is not"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization method bitsandbytes"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type dynamic .* default, linear, llama3, yarn"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type longrope"),
@@ -47,14 +52,14 @@ def with_metadata(checkpoint, changes):
         ({"num_attention_heads": 10}, r"hidden_size \(192\) is not a multiple of num_attention_heads"),
         ({"num_key_value_heads": 3}, "not a multiple of num_key_value_heads"),
         ({"head_dim": 47}, "head size of 47"),
-        ({"head_dim": 2**30}, "head size of 1073741824"),
+        ({"head_dim": 2**30}, "head_dim is 1073741824"),
         ({"num_experts_per_tok": 8}, "only 7 experts"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ({"residual_multiplier": float("inf")}, "residual_multiplier is inf"),
         ({"logits_scaling": 0}, "logits_scaling is 0"),
         ({"tie_word_embeddings": "false"}, "must be true or false"),
     ],
-    ids=str,
+    ids=lambda value: f"{value!s:.60}",
 )
 def test_configs_are_refused_with_or_without_weights(tiny, changes, message):
     checkpoint = with_metadata(open_checkpoint(tiny("granite").folder), changes)
@@ -73,6 +78,7 @@ def test_configs_are_refused_with_or_without_weights(tiny, changes, message):
         ("llama", {"num_key_value_heads": 4}, "k_proj.weight has the shape"),
         ("llama", {"attention_bias": True}, "needs the tensor .*q_proj.bias"),
         ("llama-biases", {"mlp_bias": ABSENT}, "does not use .*mlp.*bias"),
+        ("deepseek-v3", {"sliding_window": 64}, "sliding window"),
         ("glm4-moe", {"n_group": 5}, "not a multiple of n_group"),
         ("glm4-moe", {"n_group": 12, "topk_group": 3}, "fewer than 2 experts in a group"),
         ("glm4-moe", {"topk_group": 5}, "only 4 groups"),
@@ -81,7 +87,7 @@ def test_configs_are_refused_with_or_without_weights(tiny, changes, message):
         ("gpt-oss", {"layer_types": ["full_attention"] * 2}, "2 items, but there are 3 layers"),
         ("gpt-oss", {"layer_types": ["chunked"] * 3}, "layer type chunked"),
         ("granite", {"tie_word_embeddings": False}, "needs the tensor lm_head.weight"),
-        ("granite", {"num_local_experts": 60000}, "router.layer.weight has the shape"),
+        ("granite", {"num_local_experts": 4000}, "router.layer.weight has the shape"),
         ("granite", {"intermediate_size": 80}, "input_linear.weight has the shape"),
     ],
     ids=str,
@@ -101,6 +107,15 @@ def test_an_expert_that_is_missing(tiny, tmp_path):
         load(edited(tiny("granite").folder, tmp_path, split))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float8_e4m3fn])
+def test_codes_in_a_tensor_that_is_not_named_as_a_weight(tiny, tmp_path, dtype):
+    def retype(tensors):
+        tensors["model.layers.0.self_attn.sinks"] = torch.ones(4).to(dtype)
+
+    with pytest.raises(SkerryError, match=r"sinks is (I32|F8_E4M3), but must hold floats"):
+        load(edited(tiny("gpt-oss").folder, tmp_path, retype))
+
+
 @pytest.fixture(scope="module")
 def llama_gguf(tiny, tmp_path_factory):
     return open_checkpoint(export(load(tiny("llama-yarn").folder), tmp_path_factory.mktemp("gguf") / "llama.gguf"))
@@ -111,6 +126,8 @@ def llama_gguf(tiny, tmp_path_factory):
     [
         ({"general.architecture": "gemma3"}, "architecture gemma3 .* granitemoe, .*llama"),
         ({"general.architecture": ABSENT}, "general.architecture is not set"),
+        ({"general.type": "adapter"}, "type adapter .* whole models"),
+        ({"llama.rope.dimension_sections": np.ones(4097, np.uint8)}, "a list of up to 4096 items"),
         ({"llama.expert_count": 8}, "expert_used_count is not set"),
         ({"llama.nextn_predict_layers": 3}, "leaves none of the 3 layers"),
         ({"llama.attention.sliding_window": 64}, "sliding window"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from skerry.layers.decoder import Decoder
@@ -32,3 +33,7 @@ class Architecture:
     gguf_interleaves: bool = False  # whether llama.cpp's converter reorders query and key rows into interleaved pairs
     gguf_divides_frequencies: bool = False  # whether llama.cpp reads rope_freqs.weight
     gguf_has_windows: bool = False  # whether llama.cpp reads attention.sliding_window
+
+    def __post_init__(self) -> None:
+        for name in ("config_defaults", "gguf_defaults"):  # architectures are shared by every model in the process
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))

@@ -1,26 +1,30 @@
 """Builds delta attention, and says which layers of a hybrid model have it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from skerry.cache.state import RecurrentState
 from skerry.layers.delta import DeltaAttention
-from skerry.models import hyperparameters as hp
 from skerry.models.builder import Builder
 from skerry.models.names import Name
-from skerry.models.settings import FLAG, SIZE, Setting, count, one_or_list_of
+from skerry.models.settings import FLAG, SIZE, TEXT, Setting, count, one_or_list_of
 from skerry.ops import Convolution, DeltaRule, Linear
 from skerry.weights import Part, Weight, computed, picked_rows
 
-TAPS = Setting("linear_conv_kernel_dim", "ssm.conv_kernel", SIZE)
-KEY_HEADS = Setting("linear_num_key_heads", "ssm.group_count", count(65536))
-VALUE_HEADS = Setting("linear_num_value_heads", "ssm.time_step_rank", count(65536))
-KEY_SIZE = Setting("linear_key_head_dim", "ssm.state_size", count(16384))
-VALUE_SIZE = Setting("linear_value_head_dim", None, count(16384))
+# A head's state grows with the product of its sizes, and its weights only with their sum.
+HEAD_COUNTS, HEAD_SIZES, TAP_COUNTS = count(1024), count(512), count(64)
+
+TAPS = Setting("linear_conv_kernel_dim", "ssm.conv_kernel", TAP_COUNTS)
+KEY_HEADS = Setting("linear_num_key_heads", "ssm.group_count", HEAD_COUNTS)
+VALUE_HEADS = Setting("linear_num_value_heads", "ssm.time_step_rank", HEAD_COUNTS)
+KEY_SIZE = Setting("linear_key_head_dim", "ssm.state_size", HEAD_SIZES)
+VALUE_SIZE = Setting("linear_value_head_dim", None, HEAD_SIZES)
 VALUE_WIDTH = Setting(None, "ssm.inner_size", SIZE)
 ATTENTION_INTERVAL = Setting("full_attention_interval", "full_attention_interval", SIZE)
+OUTPUT_GATE = Setting("output_gate_type", "ssm.output_gate", TEXT)
 RECURRENT_LAYERS = Setting(None, "attention.recurrent_layers", one_or_list_of(FLAG))
 
 INPUTS = Name("linear_attn.in_proj_qkv", "attn_qkv", "attention")
@@ -48,10 +52,7 @@ def recurrent_layers(builder: Builder, others: tuple[str, ...] = ("full_attentio
 
 def stated_recurrent_layers(builder: Builder, others: tuple[str, ...] = ("full_attention",)) -> tuple[bool, ...]:
     """By layer_types alone, and empty without it."""
-    kinds = builder.settings.each_layer(hp.LAYER_TYPES, builder.layers) or ()
-    if unknown := set(kinds) - {*others, "linear_attention"}:
-        builder.settings.unsupported(f"the layer type {min(unknown)}", ", ".join((*others, "linear_attention")))
-    return tuple(kind == "linear_attention" for kind in kinds)
+    return tuple(kind == "linear_attention" for kind in builder.layer_types((*others, "linear_attention")))
 
 
 def convolution(builder: Builder, name: Name, layer: int, channels: int, taps: int, dilation: int = 1) -> Convolution:
@@ -102,6 +103,8 @@ def _rule(builder: Builder, layer: int, tiled: bool) -> DeltaRule:
     builder.check_multiple(VALUE_HEADS, KEY_HEADS)
     builder.check_multiple(VALUE_WIDTH, VALUE_HEADS)
     value_size = settings.get(VALUE_WIDTH) // heads if settings.is_gguf else settings.get(VALUE_SIZE)
+    if not HEAD_SIZES.accepts(value_size):
+        settings.damaged(f"{settings.key(VALUE_WIDTH)} gives heads of {value_size}, not {HEAD_SIZES.description}")
     settings.record(VALUE_WIDTH, heads * value_size)
     state = RecurrentState((heads, settings.get(KEY_SIZE), value_size))
     rate, bias = decay_rate(builder, RATE, layer, (heads,)), builder.tensors.weight(DECAY_BIAS, layer, (heads,), "")
@@ -141,4 +144,4 @@ def _tile_in_gguf(builder: Builder, attention: DeltaAttention) -> None:
     builder.gguf_forms |= dict.fromkeys((attention.inputs[0].weight, attention.convolutions[0].weight), value_rows)
     builder.gguf_forms |= dict.fromkeys((linear.weight for linear in (attention.gate, *attention.controls)), rows)
     for weight in (rule.rate, rule.decay_bias, attention.output.weight):
-        builder.gguf_columns[weight] = order(weight.shape[-1])
+        builder.gguf_columns[weight] = partial(order, weight.shape[-1])

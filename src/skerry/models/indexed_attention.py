@@ -11,7 +11,7 @@ from skerry.layers.decoder import Decoder, Layer, find
 from skerry.layers.indexed_attention import IndexedAttention, UnindexedAttention
 from skerry.models.builder import Builder
 from skerry.models.names import Name
-from skerry.models.settings import SIZE, Setting, count, one_or_list_of
+from skerry.models.settings import Setting, count, one_or_list_of
 from skerry.ops import Linear
 from skerry.ops.attention import Index
 from skerry.weights import Part, picked_rows
@@ -21,7 +21,7 @@ _LONGEST_BLOCK = 1024
 HEADS = Setting("indexer_n_heads", "attention.indexer.head_count", count(256))
 KEY_HEADS = Setting("indexer_kv_heads", None, count(1))
 HEAD_SIZE = Setting("indexer_head_dim", "attention.indexer.key_length", count(2048))
-BUDGET = Setting("indexer_budget", "attention.indexer.top_k", SIZE)
+BUDGET = Setting("indexer_budget", "attention.indexer.top_k", count(65536))  # a step keeps this for each token
 BLOCK = Setting("indexer_compress_ratio", None, count(_LONGEST_BLOCK))
 BLOCKS = Setting(None, "attention.compress_ratios", one_or_list_of(count(_LONGEST_BLOCK, least=0)))
 

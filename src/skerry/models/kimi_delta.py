@@ -14,8 +14,8 @@ from skerry.models.settings import SIZE, TABLE, Setting, Settings, count, list_o
 from skerry.ops import Convolution, DeltaRule
 from skerry.weights import Part, picked_rows
 
-HEADS = Setting("linear_num_heads", None, count(65536))
-HEAD_SIZE = Setting("linear_head_dim", "kda.head_dim", count(16384))
+HEADS = Setting("linear_num_heads", None, delta.HEAD_COUNTS)
+HEAD_SIZE = Setting("linear_head_dim", "kda.head_dim", delta.HEAD_SIZES)
 CACHED_HEADS = Setting(None, hp.CACHED_HEADS.gguf_key, one_or_list_of(count(65536, 0)))  # 0 marks delta attention
 
 # Moonshot's configs keep the layer's settings in a table, which outranks transformers' own keys.

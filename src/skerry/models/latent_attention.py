@@ -42,7 +42,6 @@ _HARMLESS_EPSILON = 1e-5  # llama.cpp does pass it, which up to here matters les
 
 def latent_attention(builder: Builder, layer: int, rotates: bool = True, interleaved: bool = True) -> LatentAttention:
     settings, width = builder.settings, builder.width
-    builder.check_causal()
     if (epsilon := round(settings.get(hp.NORM_EPSILON), 9)) > _HARMLESS_EPSILON:
         builder.llama_cpp_ignores(hp.NORM_EPSILON, epsilon)
     if settings.peek(TEMPERATURE):
@@ -71,8 +70,9 @@ def latent_attention(builder: Builder, layer: int, rotates: bool = True, interle
         builder.gguf_forms[query_heads.weight] = partial(interleaved_pairs, own, shared)
         for weight in filter(None, (compression.weight, compression.bias)):
             builder.gguf_forms[weight] = partial(interleaved_pairs, rank, shared)
+    cache, score_scale = KeysAndValues(layer, 1, rank + shared, latent=rank), gain**2 * (own + shared) ** -0.5
     heads = LatentHeads(
-        Heads(count, KeysAndValues(layer, 1, rank + shared, latent=rank), rotation, gain**2 * (own + shared) ** -0.5),
+        Heads(count, cache, rotation, score_scale, window=builder.window(layer)),
         norm(LATENT_NORM, rank),
         builder.tensors.made(KEY_EXPANSION, layer, (count, rank, own), lambda: [transposed(expansion(slice(own)))]),
         builder.tensors.made(VALUE_EXPANSION, layer, (count, value_size, rank), lambda: [expansion(slice(own, None))]),

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _MODEL_TYPE = Setting("model_type", None, TEXT)
 _TEXT_CONFIG = Setting("text_config", None, TABLE)
-_GGUF_ARCHITECTURE = "general.architecture"
+_GGUF_ARCHITECTURE, _GGUF_TYPE = "general.architecture", "general.type"
+_NOT_MODELS = ("adapter", "imatrix", "mmproj")
 
 
 class Model:
@@ -86,7 +87,8 @@ class Model:
 
         Blocks run along rows, so such a weight must be rounded as `values[:, columns]`.
         """
-        return self._builder.gguf_columns.get(weight)
+        order = self._builder.gguf_columns.get(weight)
+        return order() if order else None
 
     def from_gguf_columns(self, weight: Weight, rounded: Weight) -> Weight:
         """What runs in place of `weight`, given a copy that was rounded with its columns in the file's order.
@@ -147,6 +149,8 @@ def _read_config(config: Mapping[str, Any], origin: str) -> tuple[Architecture, 
 def _read_gguf(metadata: Mapping[str, Any], origin: str) -> tuple[Architecture, Settings]:
     name = metadata.get(_GGUF_ARCHITECTURE)
     settings = Settings(metadata, origin, str(name))
+    if isinstance(kind := metadata.get(_GGUF_TYPE), str) and kind in _NOT_MODELS:
+        settings.unsupported(f"a GGUF file of the type {kind}", "whole models")
     if not isinstance(name, str):
         settings.damaged(f"{_GGUF_ARCHITECTURE} is not set")
     architecture = find_architecture(name, settings)

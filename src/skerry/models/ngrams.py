@@ -17,13 +17,14 @@ from skerry.models.streams import STREAMS, stream_norm
 from skerry.ops import NgramTable
 from skerry.weights import Weight
 
-_WORDS = list_of(count(2**64 - 1, least=0))
+_MOST_LAYERS, _LONGEST_NGRAM, _MOST_HEADS = 32, 16, 64
+_WORDS = list_of(count(2**64 - 1, least=0), longest=_MOST_LAYERS * _LONGEST_NGRAM * _MOST_HEADS)
 
-LAYERS_FROM_ONE = Setting("ple_layer_ids", None, list_of(SIZE))
-LAYERS = Setting(None, "ple.layers", list_of(COUNT))
-LONGEST = Setting("ngram_size", "ple.ngram_size", count(64, least=2))
-HEADS = Setting("heads_per_ngram", "ple.heads_per_ngram", count(1024))
-TAPS = Setting("ple_conv_kernel_size", "ple.conv_kernel", SIZE)
+LAYERS_FROM_ONE = Setting("ple_layer_ids", None, list_of(SIZE, _MOST_LAYERS))
+LAYERS = Setting(None, "ple.layers", list_of(COUNT, _MOST_LAYERS))
+LONGEST = Setting("ngram_size", "ple.ngram_size", count(_LONGEST_NGRAM, least=2))
+HEADS = Setting("heads_per_ngram", "ple.heads_per_ngram", count(_MOST_HEADS))
+TAPS = Setting("ple_conv_kernel_size", "ple.conv_kernel", delta.TAP_COUNTS)
 WIDTH = Setting("ple_embed_dim", None, SIZE)
 COLUMNS = Setting(None, "embedding_length_per_layer_input", SIZE)
 END_TOKENS = Setting("eos_token_id", None, one_or_list_of(COUNT))
@@ -109,11 +110,7 @@ def _constants(
         words = np.array((settings.peek(setting) or ())[order * length :][:length], np.uint64).view(np.int64)
         if len(words) < length:
             settings.damaged(f"{settings.key(setting)} has fewer than {(order + 1) * length} items")
-    elif parts := builder.tensors.weight(Name(buffer, buffer, "ngrams"), None, (length,), "").parts:
-        if parts[0].format.name != "I64":
-            settings.damaged(f"the tensor {buffer} is {parts[0].format.name}, but must be I64")
-        words = parts[0].rows(0, 1).view(np.int64).ravel()
-    else:  # only the config is being checked
-        words = np.ones(length, np.int64)
+    else:
+        words = builder.tensors.integers(buffer, length)
     settings.record(setting, (*settings.used.get(setting, ()), *words.view(np.uint64)))
     return tuple(words.tolist())

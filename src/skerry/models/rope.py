@@ -13,7 +13,19 @@ import numpy as np
 
 from skerry.formats import dequantize
 from skerry.models.hyperparameters import CONTEXT
-from skerry.models.settings import COUNT, FLAG, POSITIVE, SIZE, TABLE, TEXT, Setting, Settings, list_of, number
+from skerry.models.settings import (
+    COUNT,
+    FLAG,
+    MULTIPLIER,
+    POSITIVE,
+    SIZE,
+    TABLE,
+    TEXT,
+    Setting,
+    Settings,
+    list_of,
+    number,
+)
 from skerry.models.tensors import Tensors
 
 OLD_TABLE = Setting("rope_scaling", None, TABLE)
@@ -30,7 +42,7 @@ SECTIONS = Setting("mrope_section", "rope.dimension_sections", list_of(COUNT))
 FACTOR = Setting("factor", "rope.scaling.factor", number(1e-3, 1e9))
 OLD_FACTOR = Setting(None, "rope.scale_linear", FACTOR.kind)
 ORIGINAL_CONTEXT = Setting("original_max_position_embeddings", "rope.scaling.original_context_length", SIZE)
-MAGNITUDE = Setting(None, "rope.scaling.attn_factor", POSITIVE)  # on top of YaRN's own
+MAGNITUDE = Setting(None, "rope.scaling.attn_factor", MULTIPLIER)  # on top of YaRN's own
 
 SLOW_TURNS = Setting("low_freq_factor", None, POSITIVE)
 FAST_TURNS = Setting("high_freq_factor", None, POSITIVE)
@@ -38,7 +50,7 @@ FAST_TURNS = Setting("high_freq_factor", None, POSITIVE)
 YARN_FAST_TURNS = Setting("beta_fast", "rope.scaling.yarn_beta_fast", number(0))
 YARN_SLOW_TURNS = Setting("beta_slow", "rope.scaling.yarn_beta_slow", number(0))
 YARN_TRUNCATES = Setting("truncate", "rope.scaling.yarn_truncate", FLAG)  # not a key that llama.cpp reads
-YARN_MAGNITUDE = Setting("attention_factor", "rope.scaling.yarn_attn_factor", POSITIVE)
+YARN_MAGNITUDE = Setting("attention_factor", "rope.scaling.yarn_attn_factor", MULTIPLIER)
 YARN_GROWTH = Setting("mscale", None, number(0, 1e3))
 YARN_SHARED_GROWTH = Setting("mscale_all_dim", None, number(0, 1e3))
 YARN_MIX = Setting(None, "rope.scaling.yarn_ext_factor", number(-1))
@@ -47,7 +59,7 @@ DIVISORS_TENSOR = "rope_freqs.weight"
 LLAMA_CPP_YARN: Mapping[Setting[Any], Any] = MappingProxyType(
     {YARN_FAST_TURNS: 32, YARN_SLOW_TURNS: 1, YARN_TRUNCATES: True}
 )
-_MOST_CHANNELS = 4096
+_MOST_CHANNELS = 2048
 
 
 @dataclass(frozen=True)
@@ -152,8 +164,8 @@ def _from_gguf(settings: Settings, tensors: Tensors, channels: int, may_divide: 
         return rope
     stored = tensors.take(DIVISORS_TENSOR, (channels // 2,))
     divisors = dequantize(stored.format, stored.rows(0, 1))[0]
-    if not all(map(POSITIVE.accepts, divisors.tolist())):
-        settings.damaged(f"each value in {DIVISORS_TENSOR} must be {POSITIVE.description}")
+    if not all(map(MULTIPLIER.accepts, divisors.tolist())):
+        settings.damaged(f"each value in {DIVISORS_TENSOR} must be {MULTIPLIER.description}")
     both = divisors if rope.gguf_divisors is None else divisors * rope.gguf_divisors
     return replace(rope, frequencies=rope.frequencies / divisors, gguf_divisors=both)
 

@@ -8,9 +8,12 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
+from skerry.checkpoints.reading import printable
 from skerry.errors import SkerryError
 
 V = TypeVar("V")
+
+_LONGEST_LIST = 4096
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,21 @@ def number(least: float, most: float = 1e30) -> Kind[float]:
     )
 
 
-def list_of(item: Kind[V]) -> Kind[tuple[V, ...]]:
+def list_of(item: Kind[V], longest: int = _LONGEST_LIST) -> Kind[tuple[V, ...]]:
+    def accepts(value: Any) -> bool:
+        is_list = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
+        return is_list and len(value) <= longest and all(map(item.accepts, _items(value)))
+
     return Kind(
-        f"a list in which each item is {item.description}",
-        lambda value: isinstance(value, Sequence) and not isinstance(value, str) and all(map(item.accepts, value)),
-        lambda value: tuple(map(item.convert, value)),
+        f"a list of up to {longest} items, each of which is {item.description}",
+        accepts,
+        lambda value: tuple(map(item.convert, _items(value))),
     )
+
+
+def _items(value: Sequence[Any] | np.ndarray) -> Any:
+    """GGUF's arrays hold NumPy's numbers."""
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def one_or_list_of(item: Kind[V]) -> Kind[tuple[V, ...]]:
@@ -60,6 +72,7 @@ def one_or_list_of(item: Kind[V]) -> Kind[tuple[V, ...]]:
 SIZE = count(2**31 - 1)
 COUNT = count(2**31 - 1, least=0)
 POSITIVE = number(1e-30)
+MULTIPLIER = number(1e-9, 1e9)  # a few of them may be multiplied together, and still fit a float32
 FLAG = Kind("true or false", lambda value: isinstance(value, bool), bool)
 TEXT = Kind("a string", lambda value: isinstance(value, str), str)
 TABLE = Kind[dict[str, Any]]("a JSON object", lambda value: isinstance(value, Mapping), dict)
@@ -90,6 +103,7 @@ class Settings:
         self.origin = origin
         self.used: dict[Setting[Any], Any] = {}
         self._defaults = {self.key(setting): value for setting, value in defaults.items()}
+        self._checked: dict[Setting[Any], Any] = {}  # every layer asks again, and a value may be a long list
 
     @property
     def is_gguf(self) -> bool:
@@ -103,10 +117,17 @@ class Settings:
 
     def peek(self, setting: Setting[V]) -> V | None:
         """The checked value, or None if it is unset, without counting it as used."""
-        key = self.key(setting)
-        value = self._values.get(key, self._defaults.get(key)) if key else None
-        if isinstance(value, np.ndarray):
-            value = value.tolist()
+        if setting not in self._checked:
+            self._checked[setting] = self._check(setting)
+        value: V | None = self._checked[setting]
+        return value
+
+    def _check(self, setting: Setting[V]) -> V | None:
+        if (key := self.key(setting)) is None:
+            return None
+        value = self._values.get(key, self._defaults.get(key))  # a null turns a default off, as in transformers,
+        if value is None and setting.kind is TABLE:  # except for a table
+            value = self._defaults.get(key)
         if value is None:
             return None
         if not setting.kind.accepts(value):
@@ -146,7 +167,7 @@ class Settings:
         self.used[setting] = value
 
     def damaged(self, fault: str) -> NoReturn:
-        raise SkerryError(f"{self.origin}: {fault}. Correct it, or download or convert the model again.")
+        raise SkerryError(f"{self.origin}: {printable(fault)}. Correct it, or download or convert the model again.")
 
     def unsupported(self, what: str, supported: str) -> NoReturn:
-        raise SkerryError(f"{self.origin}: {what} is not supported. Supported: {supported}.")
+        raise SkerryError(f"{self.origin}: {printable(what)} is not supported. Supported: {supported}.")

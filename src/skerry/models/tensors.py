@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from skerry.checkpoints.checkpoint import Checkpoint, StoredTensor
-from skerry.errors import SkerryError
-from skerry.formats import row_bytes
+from skerry.checkpoints.checkpoint import Checkpoint, RawType, StoredTensor
+from skerry.checkpoints.reading import mismatched
+from skerry.formats import FloatFormat, dequantize, row_bytes
 from skerry.layouts import plain_tensors
 from skerry.models.names import Half, Name
 from skerry.weights import Part, Weight
@@ -21,6 +21,7 @@ _NEVER_USED = (
     r"(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|mm_projector|mtp)\.",
 )
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # where a multimodal model keeps its text
+_LONGEST_BIAS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,21 @@ class Tensors:
         return tuple(self.take(spelling.format(expert=expert), shape[1:]) for expert in range(shape[0]))
 
     def take(self, tensor: str, shape: tuple[int, ...]) -> Part:
+        part = self._claim(tensor, shape)
+        if isinstance(part.format, RawType):
+            self.refuse(f"{tensor} is {part.format.name}, but must hold floats")
+        return part
+
+    def integers(self, tensor: str, length: int) -> np.ndarray:
+        """The values of a short int64 buffer. Without a checkpoint they are ones."""
+        if self._checkpoint is None:
+            return np.ones(length, np.int64)
+        part = self._claim(tensor, (length,))
+        if part.format.name != "I64":
+            self.refuse(f"the tensor {tensor} is {part.format.name}, but must be I64")
+        return part.rows(0, 1).view(np.int64).ravel()
+
+    def _claim(self, tensor: str, shape: tuple[int, ...]) -> Part:
         """Files differ in whether they keep axes of size 1 before the last."""
         if tensor not in self._stored:
             self.refuse(f"the model needs the tensor {tensor}, which is missing")
@@ -123,7 +139,8 @@ class Tensors:
 
     def check_all_used(self) -> None:
         skipped, used = re.compile("|".join(self._skipped)), set(self._used)
-        if unused := [name for name in self._stored if name not in used and not skipped.match(name)]:
+        unused = [name for name in self._stored if name not in used and not skipped.match(name)]
+        if unused := [name for name in unused if not _is_zero_bias(name, self._stored[name])]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             self.refuse(f"the model that its config describes does not use {', '.join(unused[:3])}{more}")
 
@@ -146,15 +163,19 @@ class Tensors:
 
     def refuse(self, fault: str) -> NoReturn:
         assert self._checkpoint
-        raise SkerryError(
-            f"{self._checkpoint.path}: {fault}. The checkpoint is damaged or is a variant that Skerry does not run; "
-            "download or convert it again."
-        )
+        raise mismatched(self._checkpoint.path, fault)
 
 
 def unwrapped(name: str) -> str:
     """As a text model would name a multimodal model's tensor."""
     return _WRAPPER.sub("", name) if "language_model." in name else name
+
+
+def _is_zero_bias(name: str, part: Part) -> bool:
+    """AutoGPTQ gave one to every quantized module, even where the model has none."""
+    is_floats = isinstance(part.format, FloatFormat) and not isinstance(part.format, RawType)
+    is_bias = name.endswith(".bias") and is_floats and len(part.shape) == 1 and part.shape[0] <= _LONGEST_BIAS
+    return is_bias and not dequantize(part.format, part.rows(0, 1)).any()
 
 
 def _run(source: Part, start: int, shape: tuple[int, ...]) -> Part:

@@ -11,11 +11,11 @@ from skerry.models.architecture import Architecture
 from skerry.models.builder import Builder
 from skerry.models.interleaved_experts import interleaved_experts, keeps_halves
 from skerry.models.names import Name
-from skerry.models.settings import POSITIVE, Setting
+from skerry.models.settings import MULTIPLIER, POSITIVE, Setting
 from skerry.ops import Activation, Feedforward
 from skerry.rules import SCHEMES, Match, Rule
 
-SHARPNESS = Setting("swiglu_alpha", "swiglu_alpha", POSITIVE)
+SHARPNESS = Setting("swiglu_alpha", "swiglu_alpha", MULTIPLIER)
 LIMIT = Setting("swiglu_limit", "swiglu_limit", POSITIVE)
 
 ROUTER = Name("mlp.router", "ffn_gate_inp", "router")
@@ -57,25 +57,23 @@ ARCHITECTURE = Architecture(
     experts_stay_fused=True,
     interleaves_experts=True,
     gguf_has_windows=True,
-    gguf_defaults=MappingProxyType({rope.YARN_TRUNCATES: False, hp.WINDOW: 128}),  # as in every published config
-    config_defaults=MappingProxyType(
-        {
-            hp.VOCABULARY: 201088,
-            hp.CONTEXT: 131072,
-            hp.LAYERS: 36,
-            hp.WIDTH: 2880,
-            hp.FEEDFORWARD_WIDTH: 2880,
-            hp.QUERY_HEADS: 64,
-            hp.CACHED_HEADS: 8,
-            hp.HEAD_SIZE: 64,
-            hp.WINDOW: 128,
-            hp.NORM_EPSILON: 1e-5,
-            hp.TIED_HEAD: False,
-            hp.ATTENTION_BIAS: True,
-            hp.EXPERTS: 128,
-            hp.ACTIVE_EXPERTS: 4,
-            rope.BASE: 150000.0,
-            rope.NEW_TABLE: YARN,
-        }
-    ),
+    gguf_defaults={rope.YARN_TRUNCATES: False, hp.WINDOW: 128},  # as in every published config
+    config_defaults={
+        hp.VOCABULARY: 201088,
+        hp.CONTEXT: 131072,
+        hp.LAYERS: 36,
+        hp.WIDTH: 2880,
+        hp.FEEDFORWARD_WIDTH: 2880,
+        hp.QUERY_HEADS: 64,
+        hp.CACHED_HEADS: 8,
+        hp.HEAD_SIZE: 64,
+        hp.WINDOW: 128,
+        hp.NORM_EPSILON: 1e-5,
+        hp.TIED_HEAD: False,
+        hp.ATTENTION_BIAS: True,
+        hp.EXPERTS: 128,
+        hp.ACTIVE_EXPERTS: 4,
+        rope.BASE: 150000.0,
+        rope.NEW_TABLE: YARN,
+    },
 )

@@ -1,19 +1,17 @@
 """IBM's Granite MoE: Llama's attention, routed experts in every block, and four constant multipliers."""
 
-from types import MappingProxyType
-
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
 from skerry.models.architectures import llama
 from skerry.models.builder import Builder
 from skerry.models.names import Name, expert_names
-from skerry.models.settings import POSITIVE, Setting
+from skerry.models.settings import MULTIPLIER, Setting
 
-EMBEDDING_SCALE = Setting("embedding_multiplier", "embedding_scale", POSITIVE)
-SCORE_SCALE = Setting("attention_multiplier", "attention.scale", POSITIVE)
-BRANCH_SCALE = Setting("residual_multiplier", "residual_scale", POSITIVE)
-LOGIT_DIVISOR = Setting("logits_scaling", "logit_scale", POSITIVE)
+EMBEDDING_SCALE = Setting("embedding_multiplier", "embedding_scale", MULTIPLIER)
+SCORE_SCALE = Setting("attention_multiplier", "attention.scale", MULTIPLIER)
+BRANCH_SCALE = Setting("residual_multiplier", "residual_scale", MULTIPLIER)
+LOGIT_DIVISOR = Setting("logits_scaling", "logit_scale", MULTIPLIER)
 
 ROUTER = Name("block_sparse_moe.router.layer", "ffn_gate_inp", "router", also=("block_sparse_moe.router.weight",))
 EXPERTS = expert_names("block_sparse_moe", gate_up="input_linear.weight", down="output_linear.weight")
@@ -37,13 +35,11 @@ ARCHITECTURE = Architecture(
     experts_stay_fused=True,
     gguf_interleaves=True,
     gguf_divides_frequencies=True,
-    config_defaults=MappingProxyType(
-        {
-            **llama.ARCHITECTURE.config_defaults,
-            hp.EXPERTS: 8,
-            hp.ACTIVE_EXPERTS: 2,
-            SCORE_SCALE: 1.0,
-            LOGIT_DIVISOR: 1.0,
-        }
-    ),
+    config_defaults={
+        **llama.ARCHITECTURE.config_defaults,
+        hp.EXPERTS: 8,
+        hp.ACTIVE_EXPERTS: 2,
+        SCORE_SCALE: 1.0,
+        LOGIT_DIVISOR: 1.0,
+    },
 )

@@ -1,7 +1,6 @@
 """Kimi Linear: delta attention in most layers and unrotated latent attention in the rest, with DeepSeek's experts."""
 
 from dataclasses import replace
-from types import MappingProxyType
 
 from skerry.formats import FORMATS
 from skerry.layers.decoder import Block, Decoder, Layer
@@ -15,7 +14,6 @@ from skerry.models.builder import Builder
 from skerry.models.settings import FLAG, TEXT, Setting, list_of
 from skerry.rules import SCHEMES, Match, Rule
 
-SCORES = Setting("moe_router_activation_func", None, TEXT)
 UNROTATED = Setting("mla_use_nope", None, FLAG)
 FEEDFORWARD_TYPES = Setting("mlp_layer_types", None, list_of(TEXT))
 
@@ -30,7 +28,6 @@ MLP = names.mlp_names("mlp", "block_sparse_moe")  # transformers saves dense blo
 
 def build(builder: Builder) -> Decoder:
     settings, recurrent = builder.settings, kimi_delta.recurrent_layers(builder)
-    settings.require(SCORES, "sigmoid")
     settings.require(UNROTATED, True)
     settings.require(deepseek_v2.EXPERT_PERIOD, 1)
     kinds = settings.each_layer(FEEDFORWARD_TYPES, builder.layers) or ()
@@ -73,21 +70,24 @@ ARCHITECTURE = Architecture(
     gguf_name="kimi-linear",
     build=build,
     quantization_rules=quantization_rules,
-    config_defaults=MappingProxyType(
-        {
-            **deepseek_v2.ARCHITECTURE.config_defaults,
-            hp.CONTEXT: 1048576,
-            hp.NORM_EPSILON: 1e-5,
-            hp.DENSE_LAYERS: 1,
-            hp.EXPERTS: 256,
-            hp.ACTIVE_EXPERTS: 8,
-            hp.EXPERT_WIDTH: 1024,
-            hp.SHARED_EXPERTS: 1,
-            hp.ROUTE_SCALE: 2.446,
-            latent.QUERY_RANK: None,
-            delta.TAPS: 4,
-            kimi_delta.HEADS: 32,
-            kimi_delta.HEAD_SIZE: 128,
-        }
-    ),
+    config_defaults={
+        **deepseek_v2.ARCHITECTURE.config_defaults,
+        hp.VOCABULARY: 163840,
+        hp.CONTEXT: 1048576,
+        hp.LAYERS: 27,
+        hp.WIDTH: 2304,
+        hp.FEEDFORWARD_WIDTH: 9216,
+        hp.NORM_EPSILON: 1e-5,
+        hp.DENSE_LAYERS: 1,
+        hp.EXPERTS: 256,
+        hp.ACTIVE_EXPERTS: 8,
+        hp.EXPERT_WIDTH: 1024,
+        hp.SHARED_EXPERTS: 1,
+        hp.KEPT_GROUPS: 1,
+        hp.ROUTE_SCALE: 2.446,
+        latent.QUERY_RANK: None,
+        delta.TAPS: 4,
+        kimi_delta.HEADS: 32,
+        kimi_delta.HEAD_SIZE: 128,
+    },
 )

@@ -1,7 +1,5 @@
 """Llama and the dense models that share its architecture, such as SmolLM2 and TinyLlama."""
 
-from types import MappingProxyType
-
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
@@ -26,18 +24,16 @@ ARCHITECTURE = Architecture(
     build=build,
     gguf_interleaves=True,
     gguf_divides_frequencies=True,
-    config_defaults=MappingProxyType(
-        {
-            hp.VOCABULARY: 32000,
-            hp.CONTEXT: 2048,
-            hp.LAYERS: 32,
-            hp.WIDTH: 4096,
-            hp.FEEDFORWARD_WIDTH: 11008,
-            hp.QUERY_HEADS: 32,
-            hp.NORM_EPSILON: 1e-6,
-            hp.TIED_HEAD: False,
-            hp.ATTENTION_BIAS: False,
-            MLP_BIAS: False,
-        }
-    ),
+    config_defaults={
+        hp.VOCABULARY: 32000,
+        hp.CONTEXT: 2048,
+        hp.LAYERS: 32,
+        hp.WIDTH: 4096,
+        hp.FEEDFORWARD_WIDTH: 11008,
+        hp.QUERY_HEADS: 32,
+        hp.NORM_EPSILON: 1e-6,
+        hp.TIED_HEAD: False,
+        hp.ATTENTION_BIAS: False,
+        MLP_BIAS: False,
+    },
 )

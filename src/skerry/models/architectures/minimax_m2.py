@@ -1,7 +1,5 @@
 """MiniMax-M2: norms over all query and all key heads, partly rotated heads, and biased sigmoid routing."""
 
-from types import MappingProxyType
-
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
 from skerry.models import names, rope
@@ -31,21 +29,19 @@ ARCHITECTURE = Architecture(
     gguf_name="minimax-m2",
     build=build,
     partial_rotation=True,
-    config_defaults=MappingProxyType(
-        {
-            hp.VOCABULARY: 200064,
-            hp.CONTEXT: 196608,
-            hp.LAYERS: 62,
-            hp.WIDTH: 3072,
-            hp.FEEDFORWARD_WIDTH: 1536,
-            hp.QUERY_HEADS: 48,
-            hp.CACHED_HEADS: 8,
-            hp.HEAD_SIZE: 128,
-            hp.NORM_EPSILON: 1e-6,
-            hp.TIED_HEAD: False,
-            hp.EXPERTS: 256,
-            hp.ACTIVE_EXPERTS: 8,
-            rope.BASE: 5e6,
-        }
-    ),
+    config_defaults={
+        hp.VOCABULARY: 200064,
+        hp.CONTEXT: 196608,
+        hp.LAYERS: 62,
+        hp.WIDTH: 3072,
+        hp.FEEDFORWARD_WIDTH: 1536,
+        hp.QUERY_HEADS: 48,
+        hp.CACHED_HEADS: 8,
+        hp.HEAD_SIZE: 128,
+        hp.NORM_EPSILON: 1e-6,
+        hp.TIED_HEAD: False,
+        hp.EXPERTS: 256,
+        hp.ACTIVE_EXPERTS: 8,
+        rope.BASE: 5e6,
+    },
 )

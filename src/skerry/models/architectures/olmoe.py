@@ -1,7 +1,5 @@
 """OLMoE: routed experts, and one norm over all the query heads and another over all the key heads."""
 
-from types import MappingProxyType
-
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
@@ -29,19 +27,17 @@ ARCHITECTURE = Architecture(
     model_type="olmoe",
     gguf_name="olmoe",
     build=build,
-    config_defaults=MappingProxyType(
-        {
-            hp.VOCABULARY: 50304,
-            hp.CONTEXT: 4096,
-            hp.LAYERS: 16,
-            hp.WIDTH: 2048,
-            hp.FEEDFORWARD_WIDTH: 2048,
-            hp.QUERY_HEADS: 16,
-            hp.NORM_EPSILON: 1e-5,
-            hp.TIED_HEAD: False,
-            hp.ATTENTION_BIAS: False,
-            hp.EXPERTS: 64,
-            hp.ACTIVE_EXPERTS: 8,
-        }
-    ),
+    config_defaults={
+        hp.VOCABULARY: 50304,
+        hp.CONTEXT: 4096,
+        hp.LAYERS: 16,
+        hp.WIDTH: 2048,
+        hp.FEEDFORWARD_WIDTH: 2048,
+        hp.QUERY_HEADS: 16,
+        hp.NORM_EPSILON: 1e-5,
+        hp.TIED_HEAD: False,
+        hp.ATTENTION_BIAS: False,
+        hp.EXPERTS: 64,
+        hp.ACTIVE_EXPERTS: 8,
+    },
 )

@@ -1,7 +1,6 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and windows in the later layers if asked for."""
 
 from collections.abc import Callable
-from types import MappingProxyType
 
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
@@ -28,20 +27,18 @@ ARCHITECTURE = Architecture(
     model_type="qwen2",
     gguf_name="qwen2",
     build=build,
-    config_defaults=MappingProxyType(
-        {
-            hp.VOCABULARY: 151936,
-            hp.CONTEXT: 32768,
-            hp.LAYERS: 32,
-            hp.WIDTH: 4096,
-            hp.FEEDFORWARD_WIDTH: 22016,
-            hp.QUERY_HEADS: 32,
-            hp.CACHED_HEADS: 32,
-            hp.NORM_EPSILON: 1e-6,
-            hp.TIED_HEAD: False,
-            hp.USES_WINDOW: False,
-            hp.WINDOW: 4096,
-            WINDOW_BOUNDARY: 28,
-        }
-    ),
+    config_defaults={
+        hp.VOCABULARY: 151936,
+        hp.CONTEXT: 32768,
+        hp.LAYERS: 32,
+        hp.WIDTH: 4096,
+        hp.FEEDFORWARD_WIDTH: 22016,
+        hp.QUERY_HEADS: 32,
+        hp.CACHED_HEADS: 32,
+        hp.NORM_EPSILON: 1e-6,
+        hp.TIED_HEAD: False,
+        hp.USES_WINDOW: False,
+        hp.WINDOW: 4096,
+        WINDOW_BOUNDARY: 28,
+    },
 )

@@ -1,7 +1,5 @@
 """Qwen1.5-MoE and Qwen2-MoE: Qwen2's attention, with routed experts and a gated shared one in most layers."""
 
-from types import MappingProxyType
-
 from skerry.layers.decoder import Block, Decoder, Layer
 from skerry.models import hyperparameters as hp
 from skerry.models import names
@@ -53,21 +51,19 @@ ARCHITECTURE = Architecture(
     model_type="qwen2_moe",
     gguf_name="qwen2moe",
     build=build,
-    gguf_defaults=MappingProxyType({hp.NORMALIZES_ROUTES: False}),
-    config_defaults=MappingProxyType(
-        {
-            **qwen2.ARCHITECTURE.config_defaults,
-            hp.LAYERS: 24,
-            hp.WIDTH: 2048,
-            hp.FEEDFORWARD_WIDTH: 5632,
-            hp.QUERY_HEADS: 16,
-            hp.CACHED_HEADS: 16,
-            hp.EXPERTS: 60,
-            hp.ACTIVE_EXPERTS: 4,
-            hp.EXPERT_WIDTH: 1408,
-            hp.SHARED_WIDTH: 5632,
-            hp.NORMALIZES_ROUTES: False,
-            QKV_BIAS: True,
-        }
-    ),
+    gguf_defaults={hp.NORMALIZES_ROUTES: False},
+    config_defaults={
+        **qwen2.ARCHITECTURE.config_defaults,
+        hp.LAYERS: 24,
+        hp.WIDTH: 2048,
+        hp.FEEDFORWARD_WIDTH: 5632,
+        hp.QUERY_HEADS: 16,
+        hp.CACHED_HEADS: 16,
+        hp.EXPERTS: 60,
+        hp.ACTIVE_EXPERTS: 4,
+        hp.EXPERT_WIDTH: 1408,
+        hp.SHARED_WIDTH: 5632,
+        hp.NORMALIZES_ROUTES: False,
+        QKV_BIAS: True,
+    },
 )

@@ -1,7 +1,5 @@
 """Qwen3: Qwen2 with a norm on each query and key head in place of the biases."""
 
-from types import MappingProxyType
-
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
@@ -21,7 +19,5 @@ ARCHITECTURE = Architecture(
     model_type="qwen3",
     gguf_name="qwen3",
     build=build,
-    config_defaults=MappingProxyType(
-        {**qwen2.ARCHITECTURE.config_defaults, hp.HEAD_SIZE: 128, hp.ATTENTION_BIAS: False}
-    ),
+    config_defaults={**qwen2.ARCHITECTURE.config_defaults, hp.HEAD_SIZE: 128, hp.ATTENTION_BIAS: False},
 )

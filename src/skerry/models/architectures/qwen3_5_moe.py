@@ -1,7 +1,6 @@
 """The text model of Qwen3.5's mixtures. It is Qwen3-Next with the delta attention's projections stored apart."""
 
 from dataclasses import replace
-from types import MappingProxyType
 
 from skerry.layers.decoder import Decoder
 from skerry.models import hyperparameters as hp
@@ -31,14 +30,12 @@ ARCHITECTURE = replace(
     aliases=("qwen3_5_moe_text",),
     gguf_name="qwen35moe",
     build=build,
-    config_defaults=MappingProxyType(
-        {
-            **qwen3_next.ARCHITECTURE.config_defaults,
-            hp.VOCABULARY: 248320,
-            hp.LAYERS: 40,
-            hp.FEEDFORWARD_WIDTH: None,
-            hp.EXPERTS: 256,
-            hp.ACTIVE_EXPERTS: 8,
-        }
-    ),
+    config_defaults={
+        **qwen3_next.ARCHITECTURE.config_defaults,
+        hp.VOCABULARY: 248320,
+        hp.LAYERS: 40,
+        hp.FEEDFORWARD_WIDTH: None,
+        hp.EXPERTS: 256,
+        hp.ACTIVE_EXPERTS: 8,
+    },
 )

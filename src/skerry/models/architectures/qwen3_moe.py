@@ -1,7 +1,5 @@
 """Qwen3-MoE, such as Qwen3-30B-A3B: Qwen3's attention, and routed experts with no shared one."""
 
-from types import MappingProxyType
-
 from skerry.layers.decoder import Block, Decoder
 from skerry.models import hyperparameters as hp
 from skerry.models.architecture import Architecture
@@ -21,19 +19,17 @@ ARCHITECTURE = Architecture(
     model_type="qwen3_moe",
     gguf_name="qwen3moe",
     build=build,
-    gguf_defaults=MappingProxyType({hp.NORMALIZES_ROUTES: True}),
-    config_defaults=MappingProxyType(
-        {
-            **qwen2.ARCHITECTURE.config_defaults,
-            hp.LAYERS: 24,
-            hp.WIDTH: 2048,
-            hp.FEEDFORWARD_WIDTH: 6144,
-            hp.CACHED_HEADS: 4,
-            hp.ATTENTION_BIAS: False,
-            hp.EXPERTS: 128,
-            hp.ACTIVE_EXPERTS: 8,
-            hp.EXPERT_WIDTH: 768,
-            hp.NORMALIZES_ROUTES: False,
-        }
-    ),
+    gguf_defaults={hp.NORMALIZES_ROUTES: True},
+    config_defaults={
+        **qwen2.ARCHITECTURE.config_defaults,
+        hp.LAYERS: 24,
+        hp.WIDTH: 2048,
+        hp.FEEDFORWARD_WIDTH: 6144,
+        hp.CACHED_HEADS: 4,
+        hp.ATTENTION_BIAS: False,
+        hp.EXPERTS: 128,
+        hp.ACTIVE_EXPERTS: 8,
+        hp.EXPERT_WIDTH: 768,
+        hp.NORMALIZES_ROUTES: False,
+    },
 )

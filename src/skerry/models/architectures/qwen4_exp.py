@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Literal
 
 from skerry.formats import BF16, F16, F32
@@ -12,18 +11,15 @@ from skerry.models import delta, indexed_attention, ngrams, rope, streams
 from skerry.models import hyperparameters as hp
 from skerry.models.architectures import qwen2_moe, qwen3_5_moe
 from skerry.models.builder import Builder
-from skerry.models.settings import TEXT, Setting
 from skerry.rules import Match, Rule
-
-OUTPUT_GATE = Setting("output_gate_type", "ssm.output_gate", TEXT)
 
 
 def _gate_function(builder: Builder) -> Literal["sigmoid", "silu"]:
     settings = builder.settings
-    name = settings.get(OUTPUT_GATE, "sigmoid" if settings.is_gguf else "silu")
+    name = settings.get(delta.OUTPUT_GATE, "sigmoid" if settings.is_gguf else "silu")
     if name not in ("sigmoid", "silu"):
         settings.unsupported(f"the output gate {name}", "sigmoid, silu")
-    builder.llama_cpp_ignores(OUTPUT_GATE, name, assumes="sigmoid")
+    builder.llama_cpp_ignores(delta.OUTPUT_GATE, name, assumes="sigmoid")
     return "sigmoid" if name == "sigmoid" else "silu"
 
 
@@ -61,17 +57,15 @@ ARCHITECTURE = replace(
     gguf_name="qwen4exp",
     build=build,
     quantization_rules=quantization_rules,
-    config_defaults=MappingProxyType(
-        {
-            **qwen3_5_moe.ARCHITECTURE.config_defaults,
-            rope.FRACTION: 1.0,
-            hp.EXPERTS: 512,
-            hp.ACTIVE_EXPERTS: 10,
-            streams.STREAMS: 4,
-            streams.RANK: 320,
-            ngrams.LONGEST: 3,
-            ngrams.HEADS: 8,
-            ngrams.TAPS: 4,
-        }
-    ),
+    config_defaults={
+        **qwen3_5_moe.ARCHITECTURE.config_defaults,
+        rope.FRACTION: 1.0,
+        hp.EXPERTS: 512,
+        hp.ACTIVE_EXPERTS: 10,
+        streams.STREAMS: 4,
+        streams.RANK: 320,
+        ngrams.LONGEST: 3,
+        ngrams.HEADS: 8,
+        ngrams.TAPS: 4,
+    },
 )

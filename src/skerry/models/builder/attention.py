@@ -73,7 +73,6 @@ class AttentionBuilder(BaseBuilder):
         are followed by those of its output's gate. `slides` says which layers have a window if the checkpoint states
         one and lists no layers; without it a window is refused.
         """
-        self.check_causal()
         queries, size, rotation = self.settings.get(hp.QUERY_HEADS), self.head_size, self.rotation()
         cached = self.settings.get(hp.CACHED_HEADS, queries)
         self.check_multiple(hp.QUERY_HEADS, hp.CACHED_HEADS)
@@ -92,7 +91,7 @@ class AttentionBuilder(BaseBuilder):
             score_scale or size**-0.5,
             query_norm=self.norm(names.QUERY_NORM, layer, size) if norms == "head" else None,
             key_norm=self.norm(names.KEY_NORM, layer, size) if norms == "head" else None,
-            window=self._window(layer, slides),
+            window=self.window(layer, slides),
             sinks=self.tensors.weight(names.SINKS, layer, (queries,), "") if sinks else None,
         )
         query_norm = self.norm(names.QUERY_NORM, layer, queries * size) if norms == "width" else None
@@ -121,27 +120,33 @@ class AttentionBuilder(BaseBuilder):
 
         return tuple(linear(index, name) for index, name in enumerate((names.QUERY, names.KEY, names.VALUE)))
 
-    def check_causal(self) -> None:
-        if self.settings.peek(hp.CAUSAL) is False:
-            self.settings.unsupported("attention that is not causal", "causal attention")
-
-    def _window(self, layer: int, slides: Callable[[int], bool] | None) -> int | None:
+    def window(self, layer: int, slides: Callable[[int], bool] | None = None) -> int | None:
+        """How far back a layer sees, given `slides` as for `attention`. Attention that is not causal is refused."""
         settings = self.settings
-        window = None if settings.peek(hp.USES_WINDOW) is False else settings.peek(hp.WINDOW)
-        if not window:
+        if settings.peek(hp.CAUSAL) is False:
+            settings.unsupported("attention that is not causal", "causal attention")
+        if not self._uses_window(slides is not None) or not (window := settings.peek(hp.WINDOW)):
             return None
         if slides is None:
             if window < self.context:
                 settings.unsupported(f"a sliding window (of {window} tokens) in this architecture", "full attention")
             return None
-        if kinds := settings.each_layer(hp.LAYER_TYPES, self.layers):
-            if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-                settings.unsupported(f"the layer type {min(unknown)}", "full_attention, sliding_attention")
-            pattern = tuple(kind == "sliding_attention" for kind in kinds)
-        else:
-            pattern = settings.each_layer(hp.SLIDING_LAYERS, self.layers) or tuple(map(slides, range(self.layers)))
-        settings.record(hp.WINDOW, window)
-        settings.record(hp.SLIDING_LAYERS, pattern)
-        if pattern[layer] and window < self.context and not self.architecture.gguf_has_windows:
+        if hp.SLIDING_LAYERS not in settings.used:
+            settings.record(hp.WINDOW, window)
+            settings.record(hp.SLIDING_LAYERS, self._sliding_layers(slides))
+        if not settings.used[hp.SLIDING_LAYERS][layer]:
+            return None
+        if window < self.context and not self.architecture.gguf_has_windows:
             self.llama_cpp_ignores(hp.WINDOW, window)
-        return window if pattern[layer] else None
+        return window
+
+    def _uses_window(self, may_slide: bool) -> bool:
+        """use_sliding_window is Qwen's switch. In the other architectures that slide, transformers ignores it."""
+        if hp.USES_WINDOW in self.architecture.config_defaults:
+            return self.settings.is_gguf or bool(self.settings.peek(hp.USES_WINDOW))
+        return may_slide or self.settings.peek(hp.USES_WINDOW) is not False
+
+    def _sliding_layers(self, slides: Callable[[int], bool]) -> tuple[bool, ...]:
+        if kinds := self.layer_types(("full_attention", "sliding_attention")):
+            return tuple(kind == "sliding_attention" for kind in kinds)
+        return self.settings.each_layer(hp.SLIDING_LAYERS, self.layers) or tuple(map(slides, range(self.layers)))

@@ -1,8 +1,9 @@
 """Norms and linear layers, and the sizes that every layer needs."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from skerry.models.tensors import Tensors
 from skerry.ops import Linear, Norm
 from skerry.weights import Weight, computed
 
+_OLDER_LAYER_TYPES = MappingProxyType(
+    {"attention": "full_attention", "mamba": "linear_attention", "qwen_sparse_attention": "indexed_attention"}
+)
+
 
 class BaseBuilder:
     def __init__(self, architecture: Architecture, settings: Settings, tensors: Tensors) -> None:
@@ -21,7 +26,7 @@ class BaseBuilder:
         self.settings = settings
         self.tensors = tensors
         self.gguf_forms: dict[Weight, Callable[[Weight], Weight]] = {}  # how to rearrange weights when writing GGUF
-        self.gguf_columns: dict[Weight, np.ndarray] = {}  # likewise, for those whose columns move
+        self.gguf_columns: dict[Weight, Callable[[], np.ndarray]] = {}  # likewise, for those whose columns move
         self.stored_less_one: set[Weight] = set()  # in Hugging Face files
         self.unlike_llama_cpp: set[str] = set()
 
@@ -36,9 +41,19 @@ class BaseBuilder:
         layers = stated - predicting if self.settings.is_gguf else stated
         if layers < 1:
             self.settings.damaged(f"{self.settings.key(hp.PREDICTION_LAYERS)} leaves none of the {stated} layers")
+        if self.settings.peek(hp.LAYER_OVERRIDES):
+            self.settings.unsupported("per_layer_config", "the same settings in every layer")
         self.tensors.skip_layers(range(layers, layers + predicting))
         self.settings.record(hp.LAYERS, layers)
         return layers
+
+    def layer_types(self, supported: Collection[str]) -> tuple[str, ...]:
+        """Each layer's, as transformers names them today. Empty if the checkpoint lists none."""
+        stated = self.settings.each_layer(hp.LAYER_TYPES, self.layers) or ()
+        kinds = tuple(_OLDER_LAYER_TYPES.get(kind, kind) for kind in stated)
+        if unknown := set(kinds).difference(supported):
+            self.settings.unsupported(f"the layer type {min(unknown)}", ", ".join(supported))
+        return kinds
 
     def norm(
         self,

@@ -9,6 +9,8 @@ from skerry.models.builder.base import BaseBuilder
 from skerry.models.names import FeedforwardNames, Name
 from skerry.ops import ExpertGroups, Feedforward, Routing
 
+_MOST_EXPERTS_IN_ALL = 1 << 18  # each costs a few Python objects, however small its weights are
+
 
 class FeedforwardBuilder(BaseBuilder):
     def mlp(self, layer: int, biased: bool | None = False, width: int | None = None) -> Mlp:
@@ -25,11 +27,15 @@ class FeedforwardBuilder(BaseBuilder):
     ) -> Routing:
         """With a `group_rank`, which is `ExpertGroups.best`, the checkpoint's groups of experts apply."""
         experts, active = self.settings.get(hp.EXPERTS), self.settings.get(hp.ACTIVE_EXPERTS)
+        if experts * self.layers > _MOST_EXPERTS_IN_ALL:
+            size = f"a model of {self.layers} layers with {experts} experts each"
+            self.settings.unsupported(size, f"up to {_MOST_EXPERTS_IN_ALL} experts in all")
         groups = self._groups(experts, group_rank) if group_rank else None
         eligible = experts // groups.count * groups.kept if groups else experts
         if active > eligible:
             key = self.settings.key(hp.ACTIVE_EXPERTS)
             self.settings.damaged(f"{key} is {active}, but there are only {eligible} experts to choose from")
+        self.settings.require(hp.SCORES, scores)
         gating = hp.SIGMOID_GATING if scores == "sigmoid" else hp.SOFTMAX_GATING
         if self.settings.get(hp.GATING, gating) != gating:
             self.settings.unsupported(f"{self.settings.key(hp.GATING)} = {self.settings.peek(hp.GATING)}", str(gating))
