@@ -11,21 +11,10 @@ from skerry.backends.cpu.kernels.attention_codes import CodeReader
 from skerry.backends.cpu.kernels.attention_halves import HalfReader
 from skerry.backends.cpu.kernels.attention_items import Attend, AttentionShape, Item
 from skerry.backends.cpu.kernels.attention_reader import Reader
-from skerry.backends.cpu.kernels.rows import vectors
+from skerry.backends.cpu.kernels.loops import vectors
 from skerry.backends.cpu.kernels.scheduling import LINE_WORDS, Workspace
 from skerry.backends.cpu.kernels.softmax import LOWEST, Softmax, clear, merge, state_floats
-from skerry.backends.cpu.vector import (
-    Kernel,
-    Pointer,
-    Value,
-    exp2,
-    f32,
-    i32,
-    i64,
-    maximum,
-    minimum,
-    where,
-)
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, exp2, f32, i32, i64, maximum, minimum, where
 from skerry.cache.layout import PAGE_TOKENS
 
 SECTION_TOKENS = 4 * PAGE_TOKENS
@@ -46,7 +35,7 @@ def attend(k: Kernel, shape: AttentionShape) -> None:
 
     reader = (CodeReader if shape.codes else HalfReader)(k, space, stage, item, shape)
     with k.loop(rows) as row:
-        reader.take_query(row, item.channels(stage.queries, stage.queries_stride, row))
+        reader.take_query(row, item.channels(stage.queries, row))
 
     merged, own = space.take(f32, floats), space.take(f32, floats)
     clear(k, merged, rows, size)
@@ -67,7 +56,7 @@ def attend(k: Kernel, shape: AttentionShape) -> None:
             merge(k, merged, stage.partials + (index * shares + section) * floats, rows, size)
 
     with k.loop(rows) as row:
-        softmax, output = Softmax(merged, row, size), item.channels(stage.output, stage.output_stride, row)
+        softmax, output = Softmax(merged, row, size), item.channels(stage.output, row)
         inverse = 1.0 / softmax.denominators.load(k.isa.lanes).sum()
         reader.finish(softmax.sums)
         for channel, lanes in vectors(k, size):

@@ -12,11 +12,12 @@ from skerry.backends.cpu.kernels.attention_items import Attend, AttentionShape, 
 from skerry.backends.cpu.kernels.attention_reader import Page, Reader, Rows
 from skerry.backends.cpu.kernels.centres import TURN_ONE
 from skerry.backends.cpu.kernels.codes import mixed, unmix
-from skerry.backends.cpu.kernels.heads import copy_normed, dot, interleave, load_pairs, widen
+from skerry.backends.cpu.kernels.loops import copy, dot, padded, vectors, widen
 from skerry.backends.cpu.kernels.pages import transposed
-from skerry.backends.cpu.kernels.rows import padded, vectors
+from skerry.backends.cpu.kernels.rotary import interleave, load_pairs
 from skerry.backends.cpu.kernels.scheduling import Workspace
 from skerry.backends.cpu.vector import (
+    LINE_BYTES,
     Kernel,
     Pointer,
     Value,
@@ -36,7 +37,7 @@ from skerry.cache.codes import SHARE_ONE, SMALLEST_SCALE, Codes
 from skerry.cache.layout import PAGE_TOKENS
 
 _PEAK = 32767
-_LINE_WORDS = 32
+_LINE_WORDS = LINE_BYTES // 2
 
 Pieces = Sequence[tuple[Value | int, int]]
 Steps = Iterator[tuple[Value, list[Value]]]  # which pair of a row's words meets which vectors of pairs
@@ -80,7 +81,7 @@ class CodeReader(Reader):
             words.put(row, x, _largest(k, x, codes.padded), min(_PEAK, safe))
             words.units[row] *= self._stage.score_scale
         if head.centred:
-            copy_normed(k, own, self._plain_queries + row * head.keys.size, head.keys.size, None)
+            copy(k, own, self._plain_queries + row * head.keys.size, head.keys.size)
 
     def page(self, number: Value, filled: Value) -> Page:
         head = self._head

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from skerry.backends.cpu.kernels.attention_items import Attend, AttentionShape, Item
 from skerry.backends.cpu.kernels.attention_reader import Page, Reader, Rows
+from skerry.backends.cpu.kernels.loops import vectors
 from skerry.backends.cpu.kernels.pages import transposed, values_after
-from skerry.backends.cpu.kernels.rows import vectors
 from skerry.backends.cpu.kernels.scheduling import Workspace
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, f32, fma, from_half
 from skerry.cache.layout import PAGE_TOKENS

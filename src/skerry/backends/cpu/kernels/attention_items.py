@@ -7,6 +7,7 @@ from skerry.backends.cpu.kernels.scheduling import Workspace
 from skerry.backends.cpu.vector import (
     Kernel,
     Pointer,
+    Strided,
     Value,
     address,
     f32,
@@ -16,6 +17,7 @@ from skerry.backends.cpu.vector import (
     maximum,
     minimum,
     real,
+    strided,
     u16,
     u32,
 )
@@ -44,10 +46,8 @@ class AttentionShape:
 
 
 class Attend(Paged):
-    queries = address()
-    queries_stride = integer()
-    output = address()  # may be the queries
-    output_stride = integer()
+    queries = strided(f32)
+    output = strided(f32)  # may be the queries
     score_scale = real()
     window = integer()
     sinks = address(f32)  # or null
@@ -55,8 +55,7 @@ class Attend(Paged):
     partials = address(f32)  # a softmax state for each item
     arrivals = address(i64)  # zero between stages; a line for each head and span, or threads would fight over it
     tokens = address(i64)  # in the step
-    chosen = address()  # for each token, the numbers of its blocks in order, the unfinished one last
-    chosen_stride = integer()
+    chosen = strided(i32)  # for each token, the numbers of its blocks in order, the unfinished one last
     most_chosen = integer()  # whole blocks
     page_turns = address(u32)  # see `turns_as_words`
 
@@ -78,11 +77,11 @@ class Item:
     def query_head(self, row: Value) -> Value:
         return self._head * self._shape.group + row % self._shape.group
 
-    def channels(self, buffer: Pointer, stride: Value, row: Value) -> Pointer:
+    def channels(self, buffer: Strided, row: Value) -> Pointer:
         token, head = self._first + row // self._shape.group, self.query_head(row)
         if self._shape.latent:
-            return (buffer + (head * self._stage.tokens[0] + token) * stride).cast(f32)
-        return (buffer + token * stride).cast(f32) + head * self._shape.key_size
+            return buffer[head * self._stage.tokens[0] + token]
+        return buffer[token] + head * self._shape.key_size
 
     def page_and_next(self, number: Value, words: int) -> tuple[Pointer, Pointer]:
         """The head's part of a page, and of the page to prefetch."""
@@ -97,7 +96,7 @@ class Item:
         """A page of chosen tokens. `parts` has the start of each array in a head's part, and a token's words in it."""
         k, stage, block_tokens = self._k, self._stage, self._shape.block_tokens
         assert block_tokens
-        page, chosen = space.take(u16, words), (stage.chosen + self._first * stage.chosen_stride).cast(i32)
+        page, chosen = space.take(u16, words), stage.chosen[self._first]
         with k.loop(filled) as slot:
             place = number * PAGE_TOKENS + slot
             position = chosen[place // block_tokens].to(i64) * block_tokens + place % block_tokens

@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from skerry.backends.cpu.kernels.heads import copy_normed, rotate, widen
+from skerry.backends.cpu.kernels.loops import copy_normed, vectors, widen
 from skerry.backends.cpu.kernels.pages import Paged, Span
-from skerry.backends.cpu.kernels.rows import vectors
+from skerry.backends.cpu.kernels.rotary import rotate
 from skerry.backends.cpu.kernels.slots import Run
-from skerry.backends.cpu.vector import Kernel, address, f32, i64, integer, minimum, real, to_half
+from skerry.backends.cpu.vector import Kernel, address, f32, i64, integer, minimum, real, strided, to_half
 from skerry.cache.codes import CENTRE_PAGES, CodedHead
 from skerry.cache.layout import PAGE_TOKENS
 from skerry.ops import Rotation
@@ -18,8 +18,7 @@ TURN_ONE = 32767
 
 class Centre(Paged):
     runs = address()
-    keys_in = address()
-    keys_in_stride = integer()
+    keys_in = strided(f32)
     first_channel = integer()
     heads = integer()
     turns = address(f32)  # [position, 2, pairs]
@@ -48,7 +47,7 @@ def place_centres(k: Kernel, codes: CodedHead, pairs: int, interleaved: bool, no
             k.leave_if(spans[first_span.value].first.equals(run.first))
             first_span.value += 1
         pages, position = spans[first_span.value].pages, number * PAGE_TOKENS
-        row = (stage.keys_in + (run.first + position - run.position) * stage.keys_in_stride).cast(f32)
+        row = stage.keys_in[run.first + position - run.position]
         norm = (stage.key_norm, stage.key_epsilon) if normed else None
         copy_normed(k, row + stage.first_channel + head * size, key, size, norm)
         rotate(k, key, stage.turns + position * (2 * pairs), pairs, interleaved)

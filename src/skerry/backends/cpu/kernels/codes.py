@@ -6,8 +6,8 @@ import operator
 
 import numpy as np
 
-from skerry.backends.cpu.kernels.heads import copy_normed, dot, rotate, widen
-from skerry.backends.cpu.kernels.rows import padded, vectors
+from skerry.backends.cpu.kernels.loops import copy, dot, padded, vectors, widen
+from skerry.backends.cpu.kernels.rotary import rotate
 from skerry.backends.cpu.vector import (
     Kernel,
     Pointer,
@@ -31,7 +31,7 @@ from skerry.cache.layout import PAGE_TOKENS
 
 def mixed(k: Kernel, source: Pointer, codes: Codes) -> Pointer:
     x = k.scratch(f32, codes.padded)
-    copy_normed(k, source, x, codes.size, None)
+    copy(k, source, x, codes.size)
     if codes.padded > codes.size:
         (x + codes.size).store(k.constant(f32[codes.padded - codes.size], 0))
     for first, factors in codes.mixings():

@@ -1,18 +1,16 @@
 """A short causal convolution of each channel, with SiLU."""
 
+from skerry.backends.cpu.kernels.loops import copy, fill, vectors
 from skerry.backends.cpu.kernels.pointwise import silu
-from skerry.backends.cpu.kernels.rows import vectors
 from skerry.backends.cpu.kernels.slots import Recurrent, Run
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, fma, integer, where
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, fma, integer, strided, where
 
 BAND = 512  # channels; their taps and latest inputs stay in the nearest cache
 
 
 class Convolve(Recurrent):
-    x = address()
-    x_stride = integer()
-    output = address()
-    output_stride = integer()
+    x = strided(f32)
+    output = strided(f32)
     weights = address(f32)  # [taps, channels]
     dilation = integer()
 
@@ -34,15 +32,14 @@ def _band(k: Kernel, stage: Convolve, run: Run, first: Value, width: int, channe
 
     def inputs(token: Value) -> Pointer:
         """Tokens before the run have negative numbers."""
-        new = (stage.x + (run.first + token) * stage.x_stride).cast(f32) + first
+        new = stage.x[run.first + token] + first
         return Pointer.at(where(token < 0, (state + (history + token) * channels).address, new.address), f32)
 
     with k.when(run.position.equals(0)), k.loop(history) as row:
-        for offset, lanes in vectors(k, width):
-            (state + row * channels + offset).store(k.constant(f32[lanes], 0))
+        fill(k, state + row * channels, width, 0)
     with k.loop(run.count) as token:
         rows, following = [inputs(token - history + dilation * tap) for tap in range(taps)], inputs(token + 2)
-        output = (stage.output + (run.first + token) * stage.output_stride).cast(f32) + first
+        output = stage.output[run.first + token] + first
         for offset, lanes in vectors(k, width):
             (following + offset).prefetch()
             total = k.constant(f32[lanes], 0)
@@ -50,6 +47,4 @@ def _band(k: Kernel, stage: Convolve, run: Run, first: Value, width: int, channe
                 total = fma((source + offset).load(lanes), (weights + tap * channels + offset).load(lanes), total)
             (output + offset).store(silu(total))
     with k.loop(history) as row:  # oldest first, so a row is read before it is overwritten
-        source = inputs(run.firm - history + row)
-        for offset, lanes in vectors(k, width):
-            (state + row * channels + offset).store((source + offset).load(lanes))
+        copy(k, inputs(run.firm - history + row), state + row * channels, width)

@@ -7,11 +7,12 @@ output, and adds it to what the next token's key recalls: four multiplications f
 
 from dataclasses import dataclass
 
+from skerry.backends.cpu.kernels.loops import copy, fill, inverse_rms, vectors
 from skerry.backends.cpu.kernels.pointwise import sigmoid
-from skerry.backends.cpu.kernels.rows import inverse_rms, vectors
 from skerry.backends.cpu.kernels.scheduling import Workspace
 from skerry.backends.cpu.kernels.slots import Recurrent, Run
 from skerry.backends.cpu.vector import (
+    LINE_BYTES,
     InstructionSet,
     Kernel,
     Pointer,
@@ -27,13 +28,14 @@ from skerry.backends.cpu.vector import (
     maximum,
     minimum,
     real,
+    strided,
     where,
 )
 from skerry.ops.recurrent import UNIT_EPSILON
 
 _BLOCK = 32  # tokens that are prepared together; a draft must fit in one
 _FORGOTTEN = -30.0  # a decay whose logarithm is below this counts as zero, which keeps slow subnormals out of the state
-_LINE = 16  # floats in a cache line
+_LINE = LINE_BYTES // 4  # floats
 
 
 @dataclass(frozen=True)
@@ -44,24 +46,15 @@ class DeltaShape:
 
 
 class Delta(Recurrent):
-    queries = address()
-    queries_stride = integer()
-    keys = address()
-    keys_stride = integer()
-    values = address()
-    values_stride = integer()
-    decays = address()
-    decays_stride = integer()
-    strengths = address()
-    strengths_stride = integer()
-    output = address()
-    output_stride = integer()
+    queries = strided(f32)
+    keys = strided(f32)
+    values = strided(f32)
+    decays = strided(f32)
+    strengths = strided(f32)
+    output = strided(f32)
     heads = address()  # a `HeadInputs` for each value head
     decay_bias = address(f32)
     parts = integer()  # items that share one head's strips
-
-    def row(self, name: str, token: Value) -> Pointer:
-        return Pointer.at(self.slot(name).load() + token * self.slot(f"{name}_stride").load(), f32)
 
 
 class HeadInputs(Record):
@@ -120,17 +113,17 @@ def delta_rule(k: Kernel, shape: DeltaShape) -> None:
 
 def _prepare(k: Kernel, stage: Delta, shape: DeltaShape, head: Value, token: Value, prepared: _Prepared) -> None:
     size, inputs = shape.key_size, HeadInputs(stage.heads)[head]
-    query, key = stage.row("queries", token) + inputs.query, stage.row("keys", token) + inputs.key
+    query, key = stage.queries[token] + inputs.query, stage.keys[token] + inputs.key
     epsilon = k.constant(f32, UNIT_EPSILON / size)
     query_scale = inverse_rms(k, query, size, epsilon) * (1 / size)
     key_scale = inverse_rms(k, key, size, epsilon) * size**-0.5
     own = head * size if shape.decays_by_row else head
-    decays, bias = stage.row("decays", token) + own, stage.decay_bias + own
+    decays, bias = stage.decays[token] + own, stage.decay_bias + own
     shared = None if shape.decays_by_row else _decay(decays[0] + bias[0], inputs.rate)
-    prepared.strength.store(sigmoid(stage.row("strengths", token)[head]))
+    prepared.strength.store(sigmoid(stage.strengths[token][head]))
     # Rows lie too far apart for the processor to see the pattern.
-    upcoming = [stage.row("queries", token + 4) + inputs.query, stage.row("keys", token + 4) + inputs.key]
-    upcoming.append(stage.row("decays", token + 4) + own)
+    upcoming = [stage.queries[token + 4] + inputs.query, stage.keys[token + 4] + inputs.key]
+    upcoming.append(stage.decays[token + 4] + own)
     for row, lanes in vectors(k, size):
         for pointer in upcoming if shape.decays_by_row else upcoming[:2]:
             (pointer + row).prefetch()
@@ -172,13 +165,11 @@ class _Strip:
         self.vectors = [(offset, min(lanes, width - offset)) for offset in range(0, width, lanes)]
 
     def clear(self) -> None:
-        for offset, lanes in vectors(self.k, self.rows * self.width):
-            (self.state + offset).store(self.k.constant(f32[lanes], 0))
+        fill(self.k, self.state, self.rows * self.width, 0)
 
     def move_if(self, condition: Value, spare: Pointer) -> None:
         with self.k.when(condition):
-            for offset, lanes in vectors(self.k, self.rows * self.width):
-                (spare + offset).store((self.state + offset).load(lanes))
+            copy(self.k, self.state, spare, self.rows * self.width)
         self.state = Pointer.at(where(condition, spare.address, self.state.address), f32)
 
     def advance(self, block: Pointer, first: Value, count: Value) -> None:
@@ -189,17 +180,17 @@ class _Strip:
                 total.value = fma(cells, key, total.value)
         with k.loop(count) as token:
             now, following = (_Prepared(block, i, self.rows) for i in (token, minimum(token + 1, count - 1)))
-            values = self._load(self.stage.row("values", first + token) + self.value_channel)
+            values = self._load(self.stage.values[first + token] + self.value_channel)
             corrections = [(v - total.value) * now.strength[0] for v, total in zip(values, recalled, strict=True)]
             for offset in range(0, self.width, _LINE):
-                (self.stage.row("values", first + token + 2) + self.value_channel + offset).prefetch()
+                (self.stage.values[first + token + 2] + self.value_channel + offset).prefetch()
             # The last token fetches the next strip. While decoding, that is what keeps the memory busy.
             ahead = self.state + where(token.equals(count - 1), self.rows * self.width, 0)
             outputs, recalling = self._sums(), self._sums()
             with k.loop(self.rows) as row:
                 factors = now.decay[row], now.key[row], now.query[row], following.decayed_key[row]
                 self._update(row, ahead, factors, corrections, outputs, recalling)
-            output = self.stage.row("output", first + token) + self.output_channel
+            output = self.stage.output[first + token] + self.output_channel
             for (offset, _), total, old, new in zip(self.vectors, outputs, recalled, recalling, strict=True):
                 (output + offset).store(total.value)
                 old.value = new.value

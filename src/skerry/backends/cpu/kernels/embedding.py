@@ -27,6 +27,7 @@ from skerry.backends.cpu.vector import (
     i64,
     integer,
     real,
+    strided,
     u8,
 )
 
@@ -38,8 +39,7 @@ class Embed(Record):
     tiles = integer()
     order = address(i32)  # for a grouped format, as `column_order` gives it
     scale = real()
-    output = address()  # with room for whole tiles
-    output_stride = integer()
+    output = strided(f32)  # with room for whole tiles
 
 
 def embed(k: Kernel, layout: Layout) -> None:
@@ -49,7 +49,7 @@ def embed(k: Kernel, layout: Layout) -> None:
     panel, row = Pointer.at(stage.matrix[0] + id // tile.rows * stage.panel_bytes, u8), id % tile.rows
     with k.loop(stage.tiles) as index:
         packed = panel + index * tile.size
-        start = (stage.output + token * stage.output_stride).cast(f32)
+        start = stage.output[token]
         output = start + index * tile.columns
         if isinstance(tile, FloatTile):
             with k.loop(tile.columns) as column:

@@ -6,9 +6,9 @@ needs again: a sequence that resumes inside the block writes that token anew.
 
 from dataclasses import dataclass
 
-from skerry.backends.cpu.kernels.heads import copy_normed, rotate
+from skerry.backends.cpu.kernels.loops import copy, copy_normed, padded, vectors
 from skerry.backends.cpu.kernels.pages import Paged, Span
-from skerry.backends.cpu.kernels.rows import padded, vectors
+from skerry.backends.cpu.kernels.rotary import rotate
 from skerry.backends.cpu.kernels.scheduling import WORKSPACE_BYTES, Workspace
 from skerry.backends.cpu.vector import (
     Kernel,
@@ -23,6 +23,7 @@ from skerry.backends.cpu.vector import (
     maximum,
     minimum,
     real,
+    strided,
     where,
 )
 from skerry.cache.layout import PAGE_TOKENS
@@ -42,17 +43,14 @@ class IndexShape:
 
 class Choose(Paged):
     offset = integer()  # of the index keys in the layer's part of a page
-    queries = address()
-    queries_stride = integer()
-    new_keys = address()
-    new_keys_stride = integer()
+    queries = strided(f32)
+    new_keys = strided(f32)
     turns = address(f32)  # [position, 2, pairs]
     query_norm = address(f32)
     query_epsilon = real()
     key_norm = address(f32)
     key_epsilon = real()
-    chosen = address()
-    chosen_stride = integer()
+    chosen = strided(i32)
     most_chosen = integer()
 
     def key(self, span: Span, position: Value, size: int) -> Pointer:
@@ -65,8 +63,8 @@ def cache_index_keys(k: Kernel, shape: IndexShape) -> None:
     stage = Choose(k.pointer())
     _, span = stage.head_and_span(k.integer())
     with k.loop(span.count) as offset:
-        source = (stage.new_keys + (span.first + offset) * stage.new_keys_stride).cast(f32)
-        copy_normed(k, source, stage.key(span, span.position + offset, shape.size), shape.size, None)
+        source = stage.new_keys[span.first + offset]
+        copy(k, source, stage.key(span, span.position + offset, shape.size), shape.size)
 
 
 def pool_blocks(k: Kernel, shape: IndexShape) -> None:
@@ -92,12 +90,12 @@ def choose_blocks(k: Kernel, shape: IndexShape) -> None:
     queries, ranks = space.take(f32, shape.heads * shape.size), space.take(i32, MOST_BLOCKS + k.isa.lanes)
     with k.loop(span.count) as offset:
         token, position = span.first + offset, span.position + offset
-        chosen, whole = (stage.chosen + token * stage.chosen_stride).cast(i32), (position + 1) // shape.block_tokens
+        chosen, whole = stage.chosen[token], (position + 1) // shape.block_tokens
         with k.when(whole <= stage.most_chosen), k.loop(whole) as block:
             chosen[block] = block.to(i32)
         with k.when(whole > stage.most_chosen):
             with k.loop(0, shape.heads * shape.size, shape.size) as head:
-                source = (stage.queries + token * stage.queries_stride).cast(f32) + head
+                source = stage.queries[token] + head
                 copy_normed(k, source, queries + head, shape.size, (stage.query_norm, stage.query_epsilon))
                 rotate(k, queries + head, stage.turns + position * (2 * shape.pairs), shape.pairs, shape.interleaved)
             _rank(k, stage, shape, span, queries, ranks, whole)

@@ -5,27 +5,24 @@ all the step's tokens for head 0, then all for head 1.
 """
 
 from skerry.backends.cpu.kernels.codes import CodeWriter
-from skerry.backends.cpu.kernels.heads import copy_normed, rotate
+from skerry.backends.cpu.kernels.loops import copy, copy_normed, vectors
 from skerry.backends.cpu.kernels.matmul import Group
 from skerry.backends.cpu.kernels.pages import Paged
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
-from skerry.backends.cpu.kernels.rows import vectors
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, i64, integer, real, to_half
+from skerry.backends.cpu.kernels.rotary import rotate
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, i64, real, strided, to_half
 from skerry.cache.codes import CodedHead
 from skerry.cache.layout import PAGE_TOKENS
 
 
 class ByHead(Paged):
     tokens = address(i64)
-    by_token = address()
-    by_token_stride = integer()
-    by_head = address()
-    by_head_stride = integer()
+    by_token = strided(f32)
+    by_head = strided(f32)
 
     def rows(self, token: Value, head: Value, period: int) -> tuple[Pointer, Pointer]:
         """A head's channels in a token's row, where heads lie `period` apart, and its row by head."""
-        by_head = self.by_head + (head * self.tokens[0] + token) * self.by_head_stride
-        return (self.by_token + token * self.by_token_stride).cast(f32) + head * period, by_head.cast(f32)
+        return self.by_token[token] + head * period, self.by_head[head * self.tokens[0] + token]
 
 
 class Spread(ByHead):
@@ -35,8 +32,7 @@ class Spread(ByHead):
 
 
 class CacheLatent(ByHead):
-    compressed = address()
-    compressed_stride = integer()
+    compressed = strided(f32)
     turns = address(f32)  # [position, 2, pairs]
     page_turns = address(f32)
     norm = address(f32)
@@ -47,7 +43,7 @@ def spread_heads(k: Kernel, heads: int, size: int, period: int) -> None:
     """One item is one token: the first `size` channels of each head get a row. The first item also groups the rows."""
     stage, token = Spread(k.pointer()), k.integer()
     with k.loop(heads) as head:
-        copy_normed(k, *stage.rows(token, head, period), size, None)
+        copy(k, *stage.rows(token, head, period), size)
     with k.when(token.equals(0)):
         tokens = stage.tokens[0]
         pieces = (tokens + (MAX_TOKENS - 1)) // MAX_TOKENS
@@ -62,7 +58,7 @@ def join_heads(k: Kernel, heads: int, size: int) -> None:
     stage, token = ByHead(k.pointer()), k.integer()
     with k.loop(heads) as head:
         target, source = stage.rows(token, head, size)
-        copy_normed(k, source, target, size, None)
+        copy(k, source, target, size)
 
 
 def cache_latent(
@@ -77,11 +73,11 @@ def cache_latent(
         turns = stage.turns + position * (2 * pairs)
         with k.loop(heads) as head:
             query, absorbed = stage.rows(token, head, own + shared)
-            copy_normed(k, query + own, absorbed + latent, shared, None)
+            copy(k, query + own, absorbed + latent, shared)
             rotate(k, absorbed + latent, turns, pairs, interleaved)
-        source = (stage.compressed + token * stage.compressed_stride).cast(f32)
+        source = stage.compressed[token]
         copy_normed(k, source, key, latent, (stage.norm, stage.epsilon))
-        copy_normed(k, source + latent, key + latent, shared, None)
+        copy(k, source + latent, key + latent, shared)
         rotate(k, key + latent, turns, pairs, interleaved)
         if codes:
             page = stage.head(span.pages[position // PAGE_TOKENS], 0, codes.page_words)

@@ -7,10 +7,12 @@ linear layer), and its weights are reached through a table with a pointer for ea
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.kernels.tiles import panel_rows
 from skerry.backends.cpu.vector import (
+    LINE_BYTES,
     LOG2_E,
     Kernel,
     Pointer,
     Record,
+    Strided,
     Value,
     Variable,
     address,
@@ -22,6 +24,7 @@ from skerry.backends.cpu.vector import (
     integer,
     minimum,
     real,
+    strided,
     u8,
 )
 from skerry.ops import Activation
@@ -39,8 +42,7 @@ class Variant(Record):
     product = integer()
     panel_bytes = integer()
     tiles = integer()
-    input = address()
-    input_stride = integer()
+    input = strided(u8)
     input_rows = address(i32)  # for each output row
 
 
@@ -53,8 +55,7 @@ class Part(Record):
     panels = integer()
     bias = address(f32)  # [experts, panels * panel rows], or null
     scale = real()
-    output = address()
-    output_stride = integer()
+    output = strided(f32)
 
 
 class Matmul(Record):
@@ -106,14 +107,16 @@ def matmul(k: Kernel, gated: Activation | None) -> None:
     parts = [item.part[offset] for offset in range(2 if gated else 1)]
     upcoming = [*(item.weights(part) for part in parts[1:]), following.weights(following.part)]
     rows, lanes, count = panel_rows(k.isa), k.isa.lanes, item.group.count
-    stride = item.part.output_stride
-    output = item.part.output + item.group.first * stride + item.panel * (4 * rows)
-    for line in range(0, 4 * rows, 64):  # a store that waits for another core's copy stalls the reads behind it
+    all_rows = item.part.output
+    output = all_rows[item.group.first] + item.panel * rows
+    for line in range(
+        0, rows, LINE_BYTES // 4
+    ):  # a store that waits for another core's copy stalls the reads behind it
         (output + line).prefetch(write=True)
     # The last part's totals go straight to the output, where the stores' misses overlap with its arithmetic.
-    places: list[tuple[Pointer, Value | int]] = [(output, stride)]
+    places = [Strided(output, all_rows.stride)]
     if gated:
-        places.insert(0, (k.scratch(u8, MAX_TOKENS * 4 * rows), 4 * rows))
+        places.insert(0, Strided(k.scratch(f32, MAX_TOKENS * rows), k.constant(i64, 4 * rows)))
     for part, place, weights in zip(parts, places, upcoming, strict=True):
         _multiply(k, item, part, place, weights)
     scales = [part.scale for part in parts]
@@ -122,7 +125,7 @@ def matmul(k: Kernel, gated: Activation | None) -> None:
             k.give()
     with k.loop(count) as token:
         for row in range(0, rows, lanes):
-            totals = [(start + token * step).cast(f32) + row for start, step in places]
+            totals = [place[token] + row for place in places]
             values = [total.load(lanes) * scale for total, scale in zip(totals, scales, strict=True)]
             totals[-1].store(_activate(gated, *values) if gated else values[0])
 
@@ -141,19 +144,14 @@ def _activate(activation: Activation, gate: Value, up: Value) -> Value:
     return gate / sigmoid_inverse * (up + activation.up_offset if activation.up_offset else up)
 
 
-def _multiply(k: Kernel, item: _Item, part: Part, place: tuple[Pointer, Value | int], upcoming: Value) -> None:
-    """`place` is where the first token's totals go, and the stride."""
+def _multiply(k: Kernel, item: _Item, part: Part, place: Strided, upcoming: Value) -> None:
+    """`place` has a row for each token's totals."""
     rows, group, variant = panel_rows(k.isa), item.group, item.variant(part)
     inputs, outputs = k.scratch(i64, MAX_TOKENS), k.scratch(i64, MAX_TOKENS)
-    count, input_rows, first, stride = (
-        group.count,
-        variant.input_rows + group.first,
-        variant.input,
-        variant.input_stride,
-    )
+    count, input_rows, encoded = group.count, variant.input_rows + group.first, variant.input
     with k.loop(count) as token:
-        inputs[token] = (first + input_rows[token].to(i64) * stride).address
-        outputs[token] = (place[0] + token * place[1]).address
+        inputs[token] = encoded[input_rows[token]].address
+        outputs[token] = place[token].address
     k.call(variant.product, item.weights(part), variant.tiles, inputs, count, outputs, upcoming)
     with k.when(part.bias.address.differs(0)):
         bias = (part.bias + (group.expert * part.panels + item.panel) * rows).load(rows)

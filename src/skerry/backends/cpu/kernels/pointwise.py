@@ -2,22 +2,19 @@
 
 from typing import Literal
 
-from skerry.backends.cpu.kernels.rows import inverse_rms, vectors
-from skerry.backends.cpu.vector import Kernel, Pointer, Record, Value, address, exp, f32, integer, real
+from skerry.backends.cpu.kernels.loops import copy, copy_normed, vectors
+from skerry.backends.cpu.vector import Kernel, Pointer, Record, Value, address, exp, f32, real, strided
 
 
 class Pointwise(Record):
-    x = address()
-    x_stride = integer()
-    output = address()
-    output_stride = integer()
-    gates = address()
-    gates_stride = integer()
+    x = strided(f32)
+    output = strided(f32)
+    gates = strided(f32)
     gain = address(f32)
     epsilon = real()
 
     def rows(self, token: Value) -> tuple[Pointer, Pointer]:
-        return (self.x + token * self.x_stride).cast(f32), (self.output + token * self.output_stride).cast(f32)
+        return self.x[token], self.output[token]
 
 
 def sigmoid(x: Value) -> Value:
@@ -31,7 +28,7 @@ def silu(x: Value) -> Value:
 def gate(k: Kernel, width: int, gates: int, function: Literal["sigmoid", "silu"]) -> None:
     """One item is one token, here and below."""
     stage, token = Pointwise(k.pointer()), k.integer()
-    (x, output), own = stage.rows(token), (stage.gates + token * stage.gates_stride).cast(f32)
+    (x, output), own = stage.rows(token), stage.gates[token]
     apply = sigmoid if function == "sigmoid" else silu
     if gates == width:
         for offset, lanes in vectors(k, width):
@@ -47,13 +44,10 @@ def grouped_norm(k: Kernel, width: int, group: int, gains: int) -> None:
     stage = Pointwise(k.pointer())
     x, output = stage.rows(k.integer())
     with k.loop(0, width, group) as first:
-        inverse, gain = inverse_rms(k, x + first, group, stage.epsilon), stage.gain + first % gains
-        for offset, lanes in vectors(k, group):
-            (output + first + offset).store((x + first + offset).load(lanes) * inverse * (gain + offset).load(lanes))
+        copy_normed(k, x + first, output + first, group, (stage.gain + first % gains, stage.epsilon))
 
 
 def pick_channels(k: Kernel, first: int, count: int, period: int, runs: int) -> None:
     x, output = Pointwise(k.pointer()).rows(k.integer())
     with k.loop(runs) as run:
-        for offset, lanes in vectors(k, count):
-            (output + run * count + offset).store((x + run * period + first + offset).load(lanes))
+        copy(k, x + run * period + first, output + run * count, count)

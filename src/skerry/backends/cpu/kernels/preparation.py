@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from skerry.backends.cpu.kernels.activations import Encoding, TokenBytes
+from skerry.backends.cpu.kernels.loops import blocks, padded, vectors
 from skerry.backends.cpu.kernels.matmul import Group
-from skerry.backends.cpu.kernels.rows import blocks, padded, vectors
 from skerry.backends.cpu.vector import (
     Kernel,
     Pointer,
@@ -15,12 +15,13 @@ from skerry.backends.cpu.vector import (
     address,
     f32,
     i32,
-    i64,
     integer,
     maximum,
     minimum,
     real,
     rint,
+    strided,
+    u8,
     where,
 )
 
@@ -46,11 +47,9 @@ class MatrixInput(Record):
 class Prepare(Record):
     groups = address()
     matrices = address()  # one for each expert
-    source = address()
-    source_stride = integer()
+    source = strided(f32)
     source_rows = address(i32)  # for each target row
-    target = address()
-    target_stride = integer()
+    target = strided(u8)
 
 
 def prepare(k: Kernel, preparation: Preparation) -> None:
@@ -60,8 +59,8 @@ def prepare(k: Kernel, preparation: Preparation) -> None:
     matrix = MatrixInput(stage.matrices)[group.expert]
     with k.when(matrix.wanted.differs(0)), k.loop(item % ITEMS_PER_GROUP, group.count, ITEMS_PER_GROUP) as token:
         row, order = group.first + token, matrix.order
-        source = (stage.source + stage.source_rows[row].to(i64) * stage.source_stride).cast(f32)
-        target = stage.target + row * stage.target_stride
+        source = stage.source[stage.source_rows[row]]
+        target = stage.target[row]
 
         def read(place: Value | int, lanes: int) -> Value:
             if preparation.places is None:

@@ -9,11 +9,10 @@ from skerry.backends.cpu.kernels.activations import encoding_for
 from skerry.backends.cpu.kernels.multipliers import TileWork, multiplier_for
 from skerry.backends.cpu.kernels.spans import SPAN, Operands, Spans
 from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Layout, tile_of
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, f32, i64, u8, where
+from skerry.backends.cpu.vector import LINE_BYTES, Kernel, Pointer, Value, f32, i64, u8, where
 
 MAX_TOKENS = 192
 _PREFETCH_BYTES = 8192  # what one core must have in flight to read at full speed
-_CACHE_LINE = 64
 
 
 def product(k: Kernel, layout: Layout) -> None:
@@ -28,7 +27,7 @@ def product(k: Kernel, layout: Layout) -> None:
     def prefetch(offset: Value, size: int) -> None:
         beyond = offset + _PREFETCH_BYTES - tiles * tile.size
         start = Pointer.at(where(beyond < 0, (panel + tiles * tile.size).address, next_panel.address) + beyond, u8)
-        for line in range(0, size, _CACHE_LINE):
+        for line in range(0, size, LINE_BYTES):
             (start + line).prefetch()  # a non-temporal hint measured 20% slower on a Xeon
 
     def direct(index: Value, blocks: list[Pointer]) -> TileWork:

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 from skerry.backends.cpu.kernels.codes import CodeWriter
-from skerry.backends.cpu.kernels.heads import copy_normed, rotate
+from skerry.backends.cpu.kernels.loops import copy_normed, vectors
 from skerry.backends.cpu.kernels.pages import Paged, values_after
-from skerry.backends.cpu.kernels.rows import vectors
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, address, f32, integer, real, to_half, u16
+from skerry.backends.cpu.kernels.rotary import rotate
+from skerry.backends.cpu.vector import LINE_BYTES, Kernel, Pointer, Value, address, f32, real, strided, to_half, u16
 from skerry.cache.codes import CodedHead
 from skerry.cache.layout import PAGE_TOKENS
 
 _TOKENS_AHEAD = 4
-_LINE_FLOATS = 16
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,10 @@ class RotationShape:
 
 
 class Rotate(Paged):
-    queries = address()
-    queries_stride = integer()
-    keys_in = address()
-    keys_in_stride = integer()
-    values = address()
-    values_stride = integer()
-    output = address()
-    output_stride = integer()
+    queries = strided(f32)
+    keys_in = strided(f32)
+    values = strided(f32)
+    output = strided(f32)
     turns = address(f32)  # [position, 2, pairs]
     page_turns = address(f32)
     query_norm = address(f32)
@@ -53,15 +48,15 @@ def rotate_and_cache(k: Kernel, shape: RotationShape) -> None:
         _prefetch(k, stage, shape, head, token + _TOKENS_AHEAD)
         turns = stage.turns + position * (2 * shape.pairs)
         with k.loop(head * shape.group, (head + 1) * shape.group) as query_head:
-            query = (stage.queries + token * stage.queries_stride).cast(f32) + query_head * size
-            output = (stage.output + token * stage.output_stride).cast(f32) + query_head * size
+            query = stage.queries[token] + query_head * size
+            output = stage.output[token] + query_head * size
             copy_normed(k, query, output, size, (stage.query_norm, stage.query_epsilon) if shape.query_norm else None)
             rotate(k, output, turns, shape.pairs, shape.interleaved)
-        source = (stage.keys_in + token * stage.keys_in_stride).cast(f32) + head * size
+        source = stage.keys_in[token] + head * size
         copy_normed(k, source, key, size, (stage.key_norm, stage.key_epsilon) if shape.key_norm else None)
         rotate(k, key, turns, shape.pairs, shape.interleaved)
 
-        value = (stage.values + token * stage.values_stride).cast(f32) + head * size
+        value = stage.values[token] + head * size
         page, place = span.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
         if shape.codes:
             writer = CodeWriter(k, shape.codes, stage.head(page, head, shape.codes.page_words), place)
@@ -73,14 +68,14 @@ def rotate_and_cache(k: Kernel, shape: RotationShape) -> None:
 
 def _prefetch(k: Kernel, stage: Rotate, shape: RotationShape, head: Value, token: Value) -> None:
     """A head's pieces of the rows lie too far apart for the processor to foresee."""
-    for rows, stride, floats, write in (
-        (stage.queries, stage.queries_stride, shape.group * shape.head_size, False),
-        (stage.keys_in, stage.keys_in_stride, shape.head_size, False),
-        (stage.values, stage.values_stride, shape.head_size, False),
-        (stage.output, stage.output_stride, shape.group * shape.head_size, True),
+    for rows, floats, write in (
+        (stage.queries, shape.group * shape.head_size, False),
+        (stage.keys_in, shape.head_size, False),
+        (stage.values, shape.head_size, False),
+        (stage.output, shape.group * shape.head_size, True),
     ):
-        with k.loop(0, floats, _LINE_FLOATS) as channel:
-            ((rows + token * stride).cast(f32) + head * floats + channel).prefetch(write=write)
+        with k.loop(0, floats, LINE_BYTES // 4) as channel:
+            (rows[token] + head * floats + channel).prefetch(write=write)
 
 
 def _store_halves(k: Kernel, shape: RotationShape, key: Pointer, value: Pointer, keys: Pointer, place: Value) -> None:

@@ -1,40 +1,25 @@
 """Choosing each token's experts."""
 
 from skerry.backends.cpu.kernels.pointwise import sigmoid
-from skerry.backends.cpu.vector import (
-    Kernel,
-    Record,
-    Value,
-    Variable,
-    address,
-    exp,
-    f32,
-    i32,
-    integer,
-    maximum,
-    where,
-)
+from skerry.backends.cpu.vector import Kernel, Record, Value, Variable, address, exp, f32, i32, maximum, strided, where
 from skerry.ops import ExpertGroups, Routing
 
 _TAKEN = -(2**31)
 
 
 class Route(Record):
-    logits = address()
-    logits_stride = integer()
+    logits = strided(f32)
     bias = address(f32)
-    experts = address()
-    experts_stride = integer()
-    weights = address()
-    weights_stride = integer()
+    experts = strided(i32)
+    weights = strided(f32)
 
 
 def route(k: Kernel, routing: Routing, biased: bool) -> None:
     """One item is one token."""
     stage, token, experts = Route(k.pointer()), k.integer(), routing.experts
-    logits = (stage.logits + token * stage.logits_stride).cast(f32).load(experts)
-    chosen = (stage.experts + token * stage.experts_stride).cast(i32)
-    weights = (stage.weights + token * stage.weights_stride).cast(f32)
+    logits = stage.logits[token].load(experts)
+    chosen = stage.experts[token]
+    weights = stage.weights[token]
     scores = k.scratch(f32, experts)
     if routing.scores == "sigmoid":
         scores.store(sigmoid(logits))

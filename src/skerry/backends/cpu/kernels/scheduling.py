@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from skerry.backends.cpu.vector import (
+    LINE_BYTES,
     Kernel,
     Pointer,
     Record,
@@ -103,7 +104,7 @@ class _Lookahead:
 
     def fetch_some(self) -> None:
         with self._k.when(self._next.value < self._stop.value):
-            for line in range(0, _BYTES_PER_SPIN, 64):
+            for line in range(0, _BYTES_PER_SPIN, LINE_BYTES):
                 Pointer.at(self._next.value + line, u8).prefetch(2)
             self._next.value += _BYTES_PER_SPIN
 

@@ -1,6 +1,6 @@
 """The running state of an online softmax, and how two states merge. Scores are logarithms to base 2."""
 
-from skerry.backends.cpu.kernels.rows import vectors
+from skerry.backends.cpu.kernels.loops import vectors
 from skerry.backends.cpu.kernels.tiles import round_up
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, exp2, f32, fma, maximum
 

@@ -8,17 +8,28 @@ from collections.abc import Iterator
 from skerry.backends.cpu.kernels.matmul import Group
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.kernels.tiles import round_up
-from skerry.backends.cpu.vector import Kernel, Pointer, Record, Value, Variable, address, i32, i64, integer, where
+from skerry.backends.cpu.vector import (
+    LINE_BYTES,
+    Kernel,
+    Pointer,
+    Record,
+    Value,
+    Variable,
+    address,
+    i32,
+    i64,
+    strided,
+    where,
+)
 
-_LINE = 16  # int32s
+_LINE = LINE_BYTES // 4  # int32s
 
 
 class Sort(Record):
     bundles = address()  # a `Group` for each
     bundle_count = address(i64)
     token_rows = address(i32)  # the row of each token that is sorted
-    experts = address()
-    experts_stride = integer()
+    experts = strided(i32)
     tallies = address(i32)  # [bundles, tally_width]: how many tokens chose each expert
     slots = address(i32)  # [rows, active]: where each choice went
     slot_tokens = address(i32)
@@ -37,11 +48,11 @@ def most_groups(tokens: int, experts: int, active: int) -> int:
 
 def _choices(k: Kernel, stage: Sort, item: Value, active: int) -> Iterator[tuple[Value, Value, Value]]:
     """Generate a body for the row, the rank and the expert of each choice in a bundle."""
-    bundle, rows, experts, stride = Group(stage.bundles)[item], stage.token_rows, stage.experts, stage.experts_stride
+    bundle, rows, experts = Group(stage.bundles)[item], stage.token_rows, stage.experts
     with k.loop(bundle.first, bundle.first + bundle.count) as token:
         row = rows[token].to(i64)
         with k.loop(active) as rank:
-            yield row, rank, (experts + row * stride).cast(i32)[rank]
+            yield row, rank, experts[row][rank]
 
 
 def tally_choices(k: Kernel, experts: int, active: int) -> None:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from skerry.backends.cpu.kernels.multipliers import Cell, Multiplier, TileWork
 from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Tile, round_up
-from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, i64, minimum, u8, where
+from skerry.backends.cpu.vector import LINE_BYTES, Kernel, Pointer, Value, Variable, f32, i64, minimum, u8, where
 
 SPAN = 256  # columns
-_CACHE_LINE = 64
 _FEWEST_PASSES = 2  # over a span, one for each tile of tokens
 
 
@@ -73,7 +72,7 @@ class Spans:
     def _keep_pace(self, group: Value | int) -> None:
         """Every pass fetches an equal share of a later span, so that memory is read evenly and nothing branches."""
         most = self._tile.size // self._tile.steps // _FEWEST_PASSES
-        self._prefetch(self._fetched.value, round_up(most, _CACHE_LINE))
+        self._prefetch(self._fetched.value, round_up(most, LINE_BYTES))
         self._fetched.value += self._pace.value
 
     def _next_tokens(self, first: Value, stop: Value, token: Value) -> Value:
@@ -103,7 +102,7 @@ class Spans:
         for t in range(count):
             output = operands.outputs[token + t]
             earlier, place = Pointer.at(where(first > 0, output, self._zeros.address), f32), Pointer.at(output, f32)
-            for line in range(0, self._tile.rows, _CACHE_LINE // 4):
+            for line in range(0, self._tile.rows, LINE_BYTES // 4):
                 (place + line).prefetch(write=True)
             totals |= {(t, r): _Total(earlier + r * lanes, place + r * lanes) for r in range(ROW_VECTORS)}
 

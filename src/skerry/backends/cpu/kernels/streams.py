@@ -1,40 +1,21 @@
 """Reading and writing residual streams. One item is one token, and `width` is that of one stream."""
 
+from skerry.backends.cpu.kernels.loops import dot, vectors
 from skerry.backends.cpu.kernels.pointwise import sigmoid
-from skerry.backends.cpu.kernels.rows import padded, vectors
-from skerry.backends.cpu.vector import (
-    Kernel,
-    Pointer,
-    Record,
-    Value,
-    address,
-    f32,
-    fma,
-    integer,
-    maximum,
-    real,
-    sqrt,
-    where,
-)
+from skerry.backends.cpu.vector import Kernel, Pointer, Record, Value, f32, fma, maximum, real, sqrt, strided, where
 from skerry.ops.streams import LEAST_AGREEMENT
 
 
 class Streams(Record):
-    x = address()
-    x_stride = integer()
-    gates = address()
-    gates_stride = integer()
-    other = address()
-    other_stride = integer()
-    output = address()
-    output_stride = integer()
+    x = strided(f32)
+    gates = strided(f32)
+    other = strided(f32)
+    output = strided(f32)
     scale = real()
 
     def rows(self, token: Value) -> list[Pointer]:
         """Of x, the gates, the other operand and the output."""
-        starts = self.x, self.gates, self.other, self.output
-        strides = self.x_stride, self.gates_stride, self.other_stride, self.output_stride
-        return [(start + token * stride).cast(f32) for start, stride in zip(starts, strides, strict=True)]
+        return [rows[token] for rows in (self.x, self.gates, self.other, self.output)]
 
 
 def spread(k: Kernel, width: int, streams: int, gated: bool, adds: bool) -> None:
@@ -61,10 +42,6 @@ def merge(k: Kernel, width: int, streams: int) -> None:
 def agreement(k: Kernel, width: int, streams: int) -> None:
     x, _, other, output = Streams(k.pointer()).rows(k.integer())
     with k.loop(streams) as stream:
-        sums = k.variable(f32[k.isa.lanes])
-        for offset, lanes in vectors(k, width):
-            left, right = (padded((row + stream * width + offset).load(lanes), k.isa.lanes) for row in (x, other))
-            sums.value = fma(left, right, sums.value)
-        product = sums.value.sum() * width**-0.5
+        product = dot(k, x + stream * width, other + stream * width, width) * width**-0.5
         root = sqrt(maximum(LEAST_AGREEMENT, abs(product)))
         (output + stream).store(where(product > 0, root, where(product < 0, -root, product)))

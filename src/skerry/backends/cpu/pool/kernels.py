@@ -2,7 +2,7 @@
 
 from skerry.backends.cpu.kernels.matmul import Group
 from skerry.backends.cpu.kernels.repack import Repack
-from skerry.backends.cpu.vector import Kernel, Record, address, f32, i32, i64, integer
+from skerry.backends.cpu.vector import Kernel, Record, address, f32, i32, i64, integer, strided
 
 ABSENT, COMING, READY = range(3)  # an expert's states
 _REMEMBERED_TOKENS = 16  # roughly how far back an expert's uses count
@@ -15,8 +15,7 @@ class Admit(Record):
     experts = integer()
     states = address(i32)
     usage = address(f32)  # for each expert, the share of recent tokens that chose it
-    guesses = address()  # the next layer's experts for each token, the likeliest first
-    guesses_stride = integer()
+    guesses = strided(i32)  # the next layer's experts for each token, the likeliest first
     trusted = integer()  # how many of a token's guesses are worth a read
     next_states = address(i32)
 
@@ -34,7 +33,7 @@ def admit(k: Kernel) -> None:
         with k.when((stage.states + group.expert).acquire().differs(READY)):
             lacking.value = 1
     with k.loop(tokens) as token, k.loop(stage.trusted) as rank:
-        guess = (stage.guesses + token * stage.guesses_stride).cast(i32)[rank]
+        guess = stage.guesses[token][rank]
         with k.when(stage.next_states[guess].equals(ABSENT)):
             lacking.value = 1
     k.give(lacking.value)

@@ -24,13 +24,23 @@ from skerry.backends.cpu.vector.mathematics import (
     sqrt,
     to_half,
 )
-from skerry.backends.cpu.vector.memory import Pointer, Record, Variable, address, integer, real
+from skerry.backends.cpu.vector.memory import (
+    LINE_BYTES,
+    Pointer,
+    Record,
+    Strided,
+    Variable,
+    address,
+    integer,
+    real,
+    strided,
+)
 from skerry.backends.cpu.vector.types import Type, boolean, f32, i8, i16, i32, i64, u8, u16, u32
 from skerry.backends.cpu.vector.values import Value, concatenate, maximum, minimum, where
 
 __all__ = [
-    "INSTRUCTION_SETS", "LOG2_E", "InstructionSet", "Kernel", "Native", "Pointer", "Record", "Type", "Value",
-    "Variable", "address", "best_instruction_set", "boolean", "clip", "compile_kernel", "concatenate", "exp", "exp2",
-    "f32", "fma", "from_bfloat", "from_half", "i8", "i16", "i32", "i64", "integer", "maximum", "minimum", "nearest_int",
-    "object_code", "real", "rint", "runnable", "sqrt", "to_half", "u8", "u16", "u32", "where",
+    "INSTRUCTION_SETS", "LINE_BYTES", "LOG2_E", "InstructionSet", "Kernel", "Native", "Pointer", "Record", "Strided",
+    "Type", "Value", "Variable", "address", "best_instruction_set", "boolean", "clip", "compile_kernel", "concatenate",
+    "exp", "exp2", "f32", "fma", "from_bfloat", "from_half", "i8", "i16", "i32", "i64", "integer", "maximum", "minimum",
+    "nearest_int", "object_code", "real", "rint", "runnable", "sqrt", "strided", "to_half", "u8", "u16", "u32", "where",
 ]  # fmt: skip

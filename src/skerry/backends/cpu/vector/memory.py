@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from skerry.backends.cpu.vector.values import Operand, Value, concatenate
 if TYPE_CHECKING:
     from skerry.backends.cpu.vector.kernel import Kernel
 
+LINE_BYTES = 64  # of the processor's caches
 Loaded = TypeVar("Loaded")
 
 
@@ -101,15 +103,29 @@ class Variable:
         self._slot.store(value)
 
 
-class Slot(Generic[Loaded]):
-    """Eight bytes of a `Record`."""
+@dataclass(frozen=True)
+class Strided:
+    """Rows that lie `stride` bytes apart. Indexing gives a pointer to one."""
 
-    def __init__(self, read: Callable[[Pointer], Loaded], write: Callable[[Any], int]) -> None:
-        self._read, self._write = read, write
+    start: Pointer
+    stride: Value
+
+    def __getitem__(self, row: Value) -> Pointer:
+        return (self.start.cast(u8) + row.to(i64) * self.stride).cast(self.start.element)
+
+
+class Slot(Generic[Loaded]):
+    """Eight bytes of a `Record` for each of `suffixes`, which follow the attribute's name."""
+
+    def __init__(
+        self, read: Callable[[Pointer], Loaded], write: Callable[[Any], int], suffixes: tuple[str, ...] = ("",)
+    ) -> None:
+        self._read, self._write, self._suffixes = read, write, suffixes
 
     def __set_name__(self, owner: type[Record], name: str) -> None:
         self._index = len(owner.names)
-        owner.names, owner.writers = (*owner.names, name), (*owner.writers, self._write)
+        owner.names += tuple(name + suffix for suffix in self._suffixes)
+        owner.writers += (self._write,) * len(self._suffixes)
 
     def __get__(self, record: Record, owner: type[Record]) -> Loaded:
         return self._read(record.pointer + self._index)
@@ -127,8 +143,13 @@ def address(element: Type = u8) -> Slot[Pointer]:
     return Slot(lambda slot: Pointer.at(slot.load(), element), as_word)
 
 
+def strided(element: Type) -> Slot[Strided]:
+    """An address, and a second slot named `…_stride`."""
+    return Slot(lambda slot: Strided(Pointer.at(slot[0], element), slot[1]), as_word, ("", "_stride"))
+
+
 class Record:
-    """A struct that Python writes and kernels read. Declare its slots with `integer`, `real` and `address`."""
+    """A struct that Python writes and kernels read. Its slots are `integer`, `real`, `address` and `strided`."""
 
     names: ClassVar[tuple[str, ...]] = ()
     writers: ClassVar[tuple[Callable[[Any], int], ...]] = ()

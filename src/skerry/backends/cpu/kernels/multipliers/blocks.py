@@ -14,15 +14,7 @@ from skerry.backends.cpu.kernels.activations import (
     quads_in_a_run,
 )
 from skerry.backends.cpu.kernels.multipliers.work import Cell, Multiplier, Slots, TileWork
-from skerry.backends.cpu.kernels.tiles import (
-    GROUP,
-    ROW_VECTORS,
-    GridRows,
-    GridTile,
-    IntegerTile,
-    Patterns,
-    TileRows,
-)
+from skerry.backends.cpu.kernels.tiles import GROUP, ROW_VECTORS, GridRows, GridTile, IntegerTile, Patterns, TileRows
 from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, fma, i8, i16, i32, maximum
 
 

@@ -3,27 +3,10 @@
 import itertools
 from collections.abc import Callable
 
-from skerry.backends.cpu.kernels.activations import (
-    Bytes,
-    Repeated,
-    encoding_for,
-)
+from skerry.backends.cpu.kernels.activations import Bytes, Repeated, encoding_for
 from skerry.backends.cpu.kernels.multipliers.work import Cell, Multiplier, Slots, TileWork
-from skerry.backends.cpu.kernels.tiles import (
-    EVERY_BYTE,
-    ROW_VECTORS,
-    GroupedTile,
-)
-from skerry.backends.cpu.vector import (
-    Kernel,
-    Pointer,
-    Value,
-    Variable,
-    f32,
-    fma,
-    i16,
-    i32,
-)
+from skerry.backends.cpu.kernels.tiles import EVERY_BYTE, ROW_VECTORS, GroupedTile
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, Variable, f32, fma, i16, i32
 
 
 class GroupedMultiplier(Multiplier):

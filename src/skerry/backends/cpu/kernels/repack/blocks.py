@@ -13,13 +13,7 @@ from skerry.backends.cpu.kernels.tiles import (
     moved,
     paired_column,
 )
-from skerry.backends.cpu.vector import (
-    Kernel,
-    Pointer,
-    Value,
-    u16,
-    u32,
-)
+from skerry.backends.cpu.vector import Kernel, Pointer, Value, u16, u32
 from skerry.formats import Field
 
 Quad = tuple[Field, list[int]]  # the elements of a field that a word's four bytes take

@@ -11,17 +11,7 @@ from typing import Literal
 import numpy as np
 
 from skerry.backends.cpu.kernels.tiles.panels import GROUP, PackedQuads, read_floats, round_up
-from skerry.backends.cpu.vector import (
-    Pointer,
-    Value,
-    f32,
-    from_half,
-    i8,
-    i16,
-    i32,
-    u16,
-    u32,
-)
+from skerry.backends.cpu.vector import Pointer, Value, f32, from_half, i8, i16, i32, u16, u32
 from skerry.formats import FloatFormat, GroupedFormat
 
 _NARROWEST, _WIDEST = 16, 256
