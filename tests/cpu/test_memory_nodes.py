@@ -35,7 +35,7 @@ def test_members_stay_at_home_and_the_leader_goes_free_again(two_nodes):
     team._lead = lambda *_: seen.append(os.sched_getaffinity(0))
     team.run(0, 0)
     for follower in team._followers:
-        while follower.awake.is_set():  # until it has been to work
+        while len(os.sched_getaffinity(follower.native_id)) > 1:  # until its thread has begun
             os.sched_yield()
         seen.append(os.sched_getaffinity(follower.native_id))
     assert seen == [{CPUS[0]}, {CPUS[0]}, {CPUS[1]}, {CPUS[1]}]

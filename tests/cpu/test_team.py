@@ -1,5 +1,7 @@
+import functools
 import gc
 import itertools
+import sys
 import threading
 import time
 
@@ -19,7 +21,7 @@ def add_neighbour(k):
     after[item] += before[(item + count // 2) % count] * 3 + 1
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+@pytest.mark.parametrize("threads", [1, 2, 3, 16, 100])
 def test_every_item_runs_once_and_after_the_stage_before(isa, threads, rng):
     team, kernel = Team(isa, threads), compile_kernel(isa, add_neighbour)
     for _ in range(5):
@@ -36,15 +38,55 @@ def test_every_item_runs_once_and_after_the_stage_before(isa, threads, rng):
     team.close()
 
 
+def count_item(k):
+    counts, item = k.pointer(i64), k.integer()
+    with k.when((item % (1 << 22)).equals(0)):
+        counts[item >> 22] += 1
+
+
+def test_a_stage_may_have_tens_of_millions_of_items():
+    isa, counts = best_instruction_set(), np.zeros(5, np.int64)
+    Team(isa, 2).run_kernel(compile_kernel(isa, count_item), counts, (1 << 24) + 1)
+    assert counts.tolist() == [1] * 5
+
+
+def test_ctrl_c_at_any_point_of_a_run_leaves_the_team_whole():
+    isa, counts = best_instruction_set(), np.zeros(1, np.int64)
+    team, kernel = Team(isa, 2), compile_kernel(isa, count_item)
+
+    def interrupt(point, events, *_):
+        if next(events) == point:
+            raise KeyboardInterrupt
+
+    for point in itertools.count():
+        assert falls_asleep(team._followers)
+        try:
+            sys.setprofile(functools.partial(interrupt, point, itertools.count()))
+            team.run(0, 0)
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            team.run_kernel(kernel, counts, 2)
+        else:
+            break
+    team.close()
+    assert counts[0] == point > 3
+
+
+def falls_asleep(followers):
+    deadline = time.monotonic() + 60
+    while not all(follower.asleep for follower in followers) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return all(follower.asleep for follower in followers)
+
+
 def test_an_idle_team_sleeps_and_a_dropped_one_ends():
     gc.collect()
     isa, before = best_instruction_set(), set(threading.enumerate())
     team = Team(isa, 3)
     followers = set(threading.enumerate()) - before
-    team.run_kernel(compile_kernel(isa, add_neighbour), np.full(130, 64), 64)
-    deadline = time.monotonic() + 60
-    while any(follower.awake.is_set() for follower in followers) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert [follower.awake.is_set() for follower in followers] == [False, False]
+    while any(follower.asleep for follower in followers):
+        team.run_kernel(compile_kernel(isa, add_neighbour), np.full(130, 64), 64)
+    assert len(followers) == 2
+    assert falls_asleep(followers)
     del team
     assert not any(follower.is_alive() for follower in followers)

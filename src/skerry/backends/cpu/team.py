@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 
@@ -43,8 +43,8 @@ class Team:
     def run(self, stages: int, count: int) -> int:
         """Run `count` Stage records from the address `stages`, in one native call. If one halts, how many ran."""
         for follower in self._followers:
-            if not follower.awake.is_set():
-                follower.awake.set()
+            if follower.asleep:
+                follower.wake()
         with self.at_home(0):
             return self._lead(self._board_address, stages, count)
 
@@ -61,22 +61,29 @@ class _Follower(threading.Thread):
     def __init__(self, follow: Native, board: np.ndarray, index: int, at_home: AbstractContextManager[None]) -> None:
         super().__init__(name=f"skerry-{index}", daemon=True)
         self._follow, self._board, self._index, self._at_home = follow, board, index, at_home
-        self.awake = threading.Event()
+        self.asleep = True
+        self._sleep = threading.Lock()  # Ctrl-C can leave an Event locked for good, since that is written in Python
+        self._sleep.acquire()
         self.start()
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # it has been woken already
+            self._sleep.release()
 
     def run(self) -> None:
         with self._at_home:
             while not self._board[_DISMISSED]:
-                self.awake.wait()
+                self._sleep.acquire()
+                self.asleep = False
                 self._follow(self._board, self._index)
-                self.awake.clear()
+                self.asleep = True
 
 
 def _dismiss(followers: list[_Follower], board: np.ndarray) -> None:
     """A leader that is still running, as one on a daemon thread may be at exit, carries on alone."""
     board[_DISMISSED] = 1
     for follower in followers:
-        follower.awake.set()
+        follower.wake()
     for follower in followers:
         if follower is not threading.current_thread():  # the garbage collector can run on any thread
             follower.join()

@@ -3,6 +3,8 @@
 The leader announces a stage, which is a kernel and a count of independent items. Each thread owns a contiguous share
 of the items, so that its reads stream, and then takes what is left of the others' shares. A stage ends when its items
 are done, not when every thread has arrived, so a thread that is asleep or descheduled holds nobody up.
+
+Items are counted through all the stages that a team ever runs, in 64 bits, so no counter is reset or runs out.
 """
 
 from collections.abc import Iterator
@@ -26,8 +28,6 @@ from skerry.backends.cpu.vector import (
     where,
 )
 
-ITEM_BITS = 24  # a ticket is a stage's serial number above a count of items
-_ITEM_MASK = (1 << ITEM_BITS) - 1
 WORKSPACE_BYTES = 16 << 20  # for what is too large for a stack; only what is touched costs memory
 LINE_WORDS = 16  # two cache lines, since neighbours are fetched in pairs
 _TIME_UTC = 1
@@ -72,11 +72,11 @@ class Stage(Record):
 class Board(Record):
     """What the threads share. Only the leader writes these slots."""
 
-    ticket = integer()
+    target = integer()  # what `done` will be when the stage is over; writing it announces the stage
+    base = integer()  # what `done` was when the stage began
     kernel = integer()
     arguments = integer()
     ahead = address()
-    target = integer()  # what `done` will be when the stage is over
     leading = integer()
     dismissed = integer()
     threads = integer()
@@ -84,7 +84,7 @@ class Board(Record):
     clock_function = integer()
     done = address(i64)
     workspaces = address()  # WORKSPACE_BYTES for each thread
-    cursors = address(i64)  # a line for each thread: a ticket that counts the items taken from its share
+    cursors = address(i64)  # a line for each thread: a stage's `base` plus the items taken from its share
 
 
 class _Lookahead:
@@ -125,11 +125,12 @@ def lead(k: Kernel) -> None:
                     board.slot("leading").release(k.constant(i64, 0))
                     k.give(index + 1)
             with k.when(~alone):
-                ticket, target = ((board.ticket >> ITEM_BITS) + 1) << ITEM_BITS | items, board.target + items
+                base = board.target
+                target = base + items
                 board.write(kernel=stage.kernel, arguments=stage.arguments, ahead=stage.ahead.address)
+                board.slot("base").release(base)
                 board.slot("target").release(target)
-                board.slot("ticket").release(ticket)
-                _work(k, board, k.constant(i64, 0), ticket, lookahead)
+                _work(k, board, k.constant(i64, 0), target, lookahead)
                 with _waiting(k, board, lookahead):
                     k.leave_if(board.done.acquire().equals(target))
     board.slot("leading").release(k.constant(i64, 0))
@@ -162,11 +163,11 @@ def follow(k: Kernel) -> None:
     seen, lookahead = k.variable(i64), _Lookahead(k)
     with k.repeat():
         with _waiting(k, board, lookahead) as spins:
-            k.leave_if(board.slot("ticket").acquire().differs(seen.value))
+            k.leave_if(board.slot("target").acquire().differs(seen.value))
             idle = (spins > _SPINS_BEFORE_YIELD * _YIELDS_BEFORE_SLEEP) & board.slot("leading").acquire().equals(0)
             with k.when(idle | board.slot("dismissed").acquire().differs(0)):
                 k.give()
-        seen.value = board.slot("ticket").acquire()
+        seen.value = board.slot("target").acquire()
         _work(k, board, thread, seen.value, lookahead)
 
 
@@ -180,32 +181,30 @@ def _waiting(k: Kernel, board: Board, lookahead: _Lookahead) -> Iterator[Value]:
             k.call(board.yield_function)
 
 
-def _work(k: Kernel, board: Board, thread: Value, ticket: Value, lookahead: _Lookahead) -> None:
-    threads, items, fresh = board.threads, ticket & _ITEM_MASK, ticket & ~_ITEM_MASK
+def _work(k: Kernel, board: Board, thread: Value, target: Value, lookahead: _Lookahead) -> None:
+    """A thread that comes late may read a later stage's `base`, which leaves it no items."""
+    threads, base = board.threads, board.slot("base").acquire()
     with k.loop(thread, thread + threads) as turn:
         owner = where(turn < threads, turn, turn - threads)
-        finished = _take_share(k, board, thread, owner, fresh, _share(items, owner, threads))
+        finished = _take_share(k, board, thread, owner, base, _share(target - base, owner, threads))
         with k.when(finished > 0):
             with k.when(owner.equals(thread)):
                 lookahead.aim(board, thread)
             board.done.fetch_add(finished)
-        k.leave_if(board.done.acquire().equals(board.slot("target").acquire()))
-        k.leave_if(board.slot("ticket").acquire().differs(ticket))
+        k.leave_if(board.done.acquire() >= target)
 
 
 def _share(items: Value, thread: Value, threads: Value) -> tuple[Value, Value]:
     return items * thread // threads, items * (thread + 1) // threads
 
 
-def _take_share(
-    k: Kernel, board: Board, thread: Value, owner: Value, fresh: Value, share: tuple[Value, Value]
-) -> Value:
+def _take_share(k: Kernel, board: Board, thread: Value, owner: Value, base: Value, share: tuple[Value, Value]) -> Value:
     """An older stage's cursor counts as untouched, and a newer one's as used up, so nobody has to reset them."""
     cursor, (first, stop), finished = board.cursors + owner * LINE_WORDS, share, k.variable(i64)
     with k.repeat():
         found = cursor.acquire()
-        current = maximum(found, fresh)
-        item = first + (current - fresh)
+        current = maximum(found, base)
+        item = first + (current - base)
         k.leave_if(item >= stop)
         taken = clip((stop - item) >> 2, 1, _MOST_TAKEN)
         with k.when(cursor.compare_and_swap(found, current + taken).equals(found)):
