@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from contextlib import closing
@@ -85,6 +86,21 @@ def test_a_forked_process_gets_readers_of_its_own(folder):
             finally:
                 os._exit(not same)
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_it_is_left_whole_at_exit_for_threads_that_are_still_at_work(folder):
+    script = """
+import atexit, sys
+atexit.register(lambda: print(model.generate([2], max_tokens=3, ignore_eos=True).finish_reason))  # runs last
+import skerry
+from skerry.backends.cpu import executor
+start = executor.CpuExecutor.__init__
+executor.CpuExecutor.__init__ = lambda *arguments, **_: start(*arguments, pool_bytes=1)
+model = skerry.load(sys.argv[1], threads=1)
+model.generate([1], max_tokens=1)
+"""
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)
+    assert done.stdout == "length\n", done.stderr
 
 
 @pytest.mark.parametrize("size", [100, None])

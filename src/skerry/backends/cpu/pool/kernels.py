@@ -44,3 +44,4 @@ def repack_panels(k: Kernel) -> None:
     repack, job, panels = k.integer(), Repack(k.pointer()), k.integer()
     with k.loop(panels) as panel:
         k.call(repack, job.pointer, panel)
+    k.fence()  # Python marks the expert READY with a plain store, which on Arm could otherwise be seen first

@@ -47,6 +47,7 @@ class ExpertPool:
         self._running: list[Readers] = []  # one, from the first step on
         self._unsettled = True
         self.close = weakref.finalize(self, _close, self._running, self._files, self.slots)
+        self.close.atexit = False  # at exit a daemon thread may still be multiplying by these experts
 
     def open(self) -> None:
         """Once the rest of the model is loaded, and the pool has borrowed what it can."""

@@ -135,6 +135,10 @@ class Kernel:
         callee = self.builder.inttoptr(function.llvm, _SIGNATURE.as_pointer())
         return Value(self, i64, self.builder.call(callee, words))
 
+    def fence(self) -> None:
+        """Other threads see this thread's earlier stores before any of its later ones."""
+        self.builder.fence("release")
+
     def intrinsic(self, name: str, result: Type, *arguments: Value | Pointer, void: bool = False) -> Value:
         """For the language and the instruction-set tables. Kernels stay portable by not naming intrinsics."""
         operands = [argument.llvm for argument in arguments]
