@@ -12,25 +12,16 @@ from skerry.backends.cpu.paged_cache import PagedCache
 from skerry.backends.cpu.pool import ExpertPool, Loan
 from skerry.backends.cpu.program import Program
 from skerry.backends.cpu.recording import Recorder
+from skerry.backends.cpu.sizes import check_sizes
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import InstructionSet, best_instruction_set
 from skerry.cache.state import RecurrentState
-from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits, SlotPositions, check_step
 from skerry.layers.decoder import Block, Decoder, Layer, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.layers.streams import StreamBlock
 from skerry.machine import default_threads
-from skerry.ops import Convolution, DeltaRule, Feedforward, Heads, Routing
-
-# Kernels keep working space for these or unroll over them. Each is many times what any published model needs.
-_MOST_EXPERTS = 4096
-_MOST_ACTIVE_EXPERTS = 256
-_MOST_HEAD_SIZE = 2048
-_MOST_GROUP = 256
-_MOST_DELTA_HEADS = 1024
-_MOST_TAPS = 64
-_MOST_CONVOLVED = 1 << 20
+from skerry.ops import Feedforward, Heads
 
 
 class CpuExecutor:
@@ -54,8 +45,7 @@ class CpuExecutor:
         blocks = range(len(decoder.blocks)) if blocks is None else blocks
         own = decoder.blocks[blocks.start : blocks.stop]
         layers = find(own, Heads)
-        group = max((heads.queries // heads.cache.heads for heads in layers), default=1)
-        _check_sizes(own, layers, group)
+        check_sizes(own)
         self._slots = SlotPositions(limits, bool(find(own, RecurrentState)))
 
         self.team = Team(self.isa, threads or default_threads())
@@ -155,20 +145,3 @@ def _final_feedforwards(blocks: tuple[Layer, ...]) -> set[Feedforward]:
     if not blocks or not isinstance(blocks[-1], Block | StreamBlock):
         return set()
     return set(find(blocks[-1], Feedforward)) - set(find(blocks[:-1], Feedforward))
-
-
-def _check_sizes(blocks: tuple[Layer, ...], layers: list[Heads], group: int) -> None:
-    routings, convolutions = find(blocks, Routing), find(blocks, Convolution)
-    matrices = [rule.state.shape for rule in find(blocks, DeltaRule)]
-    for what, found, most in (
-        ("experts in a layer", max((routing.experts for routing in routings), default=0), _MOST_EXPERTS),
-        ("active experts", max((routing.active for routing in routings), default=0), _MOST_ACTIVE_EXPERTS),
-        ("channels in a head", max((heads.cache.head_size for heads in layers), default=0), _MOST_HEAD_SIZE),
-        ("query heads for each key head", group, _MOST_GROUP),
-        ("delta-rule heads in a layer", max((shape[0] for shape in matrices), default=0), _MOST_DELTA_HEADS),
-        ("channels in a delta-rule head", max((max(shape[1:]) for shape in matrices), default=0), _MOST_HEAD_SIZE),
-        ("taps in a convolution", max((each.taps for each in convolutions), default=0), _MOST_TAPS),
-        ("convolved channels", max((each.state.shape[1] for each in convolutions), default=0), _MOST_CONVOLVED),
-    ):
-        if found > most:
-            raise SkerryError(f"The model has {found} {what}, and the CPU kernels take at most {most}.")

@@ -9,14 +9,7 @@ from skerry.backends.cpu.descriptor import RowSet
 from skerry.backends.cpu.kernels.attention import SECTION_TOKENS, attend
 from skerry.backends.cpu.kernels.attention_items import Attend, AttentionShape
 from skerry.backends.cpu.kernels.centres import Centre, place_centres, turns_as_words
-from skerry.backends.cpu.kernels.index import (
-    MOST_BLOCKS,
-    Choose,
-    IndexShape,
-    cache_index_keys,
-    choose_blocks,
-    pool_blocks,
-)
+from skerry.backends.cpu.kernels.index import Choose, IndexShape, cache_index_keys, choose_blocks, pool_blocks
 from skerry.backends.cpu.kernels.latent import ByHead, CacheLatent, Spread, cache_latent, join_heads, spread_heads
 from skerry.backends.cpu.kernels.product import MAX_TOKENS
 from skerry.backends.cpu.kernels.rotation import Rotate, RotationShape, rotate_and_cache
@@ -24,16 +17,14 @@ from skerry.backends.cpu.program import Argument, Arguments, Call
 from skerry.backends.cpu.recording.handles import Tensor
 from skerry.backends.cpu.recording.labels import ATTENTION, attention_label
 from skerry.backends.cpu.recording.products import ProductRecorder
+from skerry.backends.cpu.sizes import check_index
 from skerry.backends.cpu.vector import LOG2_E, compile_kernel
 from skerry.cache.layout import PAGE_TOKENS
-from skerry.errors import SkerryError
 from skerry.ops import Heads, Linear, Norm, Rotation
 from skerry.ops.attention import Index, LatentHeads
 
 _ENDLESS = 1 << 40  # a window that no context fills
 _LATENT_GROUP = 32  # heads in an item: enough to pay for transposing a page, and few enough to share out a token
-_MOST_INDEX_HEADS = 128
-_MOST_INDEX_SIZE = 2048
 
 
 class AttentionRecorder(ProductRecorder):
@@ -119,7 +110,7 @@ class AttentionRecorder(ProductRecorder):
         blocks = min(index.blocks, context // block_tokens)
         pairs = len(rotation.frequencies)
         choosing = IndexShape(index_queries.width // size, size, block_tokens, pairs, rotation.interleaved)
-        _check_index(choosing, context)
+        check_index(choosing, context)
         chosen = self._plain(self._new(queries.rows, blocks + 1, np.int32))
         arguments = Arguments(
             Choose,
@@ -211,15 +202,3 @@ def _norm_slots(query: Norm | None, key: Norm | None) -> dict[str, Argument]:
         if norm:
             slots |= {f"{name}_norm": norm.weight.floats(), f"{name}_epsilon": norm.epsilon}
     return slots
-
-
-def _check_index(shape: IndexShape, context: int) -> None:
-    for what, found, most in (
-        ("index heads", shape.heads, _MOST_INDEX_HEADS),
-        ("channels in an index head", shape.size, _MOST_INDEX_SIZE),
-        ("indexed blocks in this context", context // shape.block_tokens, MOST_BLOCKS),
-    ):
-        if found > most:
-            raise SkerryError(f"The model has {found} {what}, and the CPU kernels take at most {most}.")
-    if 2 * shape.pairs > shape.size:
-        raise SkerryError(f"The model rotates {2 * shape.pairs} channels, but its index heads have {shape.size}.")
