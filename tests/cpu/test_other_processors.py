@@ -1,4 +1,6 @@
-"""Instruction sets that this processor lacks must at least compile. `.ci/emulate` runs them."""
+"""Instruction sets that this processor lacks must at least compile, and a new one must need only its row."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -21,6 +23,7 @@ from skerry.backends.cpu.vector import INSTRUCTION_SETS, object_code, runnable
 from skerry.cache.codes import CodedHead
 from skerry.formats import FORMATS, GGUF_FORMATS
 from skerry.ops import Activation, ExpertGroups, Routing
+from tests.cpu import test_products
 from tests.cpu.test_grouped_products import CASES
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
@@ -56,3 +59,21 @@ def test_every_kernel_compiles(foreign):
     for generate, *parameters in kernels_for(foreign, formats):
         code = object_code(foreign, generate, *parameters)
         assert not code.startswith(b"\x7fELF") or code[18] == ELF_MACHINES[foreign.architecture]
+
+
+@pytest.mark.skipif(INSTRUCTION_SETS["avx2"] not in runnable(), reason="needs x86-64")
+def test_a_row_that_the_table_lacks_works_as_it_is(store, rng):
+    ssse3 = replace(
+        INSTRUCTION_SETS["portable"],
+        name="ssse3",
+        architecture="x86_64",
+        features=frozenset({"ssse3"}),
+        byte_products="pairs",
+        byte_dot="llvm.x86.ssse3.pmadd.ub.sw.128",
+        word_dot="llvm.x86.sse2.pmadd.wd",
+        byte_lookup="llvm.x86.ssse3.pshuf.b.128",
+        register_constraint="x",
+    )
+    test_products.test_every_count_of_tokens_gives_the_exact_product_and_the_same_bits(
+        ssse3, FORMATS["IQ4_NL"], store, rng
+    )

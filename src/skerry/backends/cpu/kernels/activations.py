@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from skerry.backends.cpu.kernels.tiles import GROUP, Layout, Strip, paired_column
+from skerry.backends.cpu.kernels.tiles import GROUP, SPAN, Layout, Strip, paired_column
 from skerry.backends.cpu.vector import (
     InstructionSet,
     Kernel,
@@ -194,7 +194,7 @@ def encoding_for(layout: Layout, isa: InstructionSet) -> Encoding | TokenBytes:
     zero = 0 if multiplies_signed(levels, isa) else 128 if _fills_a_byte(levels) else -min(levels)
     # Sub-blocks of a whole group have half as many scales to save, and measured slower in pairs.
     narrow = 2 * layout.sub_block == GROUP and max(map(abs, levels)) <= _LARGEST_PAIRED_LEVEL
-    paired = narrow and isa.byte_products == "unsigned"
+    paired = narrow and layout.block == SPAN and isa.byte_products == "unsigned"  # a span's one block decides
     return Bytes(layout.block, layout.sub_block, zero, sums=layout.dmin_offset is not None, paired=paired)
 
 

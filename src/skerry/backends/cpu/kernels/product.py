@@ -7,8 +7,8 @@ order, so both routes, at every tile size, give the same bits.
 
 from skerry.backends.cpu.kernels.activations import encoding_for
 from skerry.backends.cpu.kernels.multipliers import TileWork, multiplier_for
-from skerry.backends.cpu.kernels.spans import SPAN, Operands, Spans
-from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Layout, tile_of
+from skerry.backends.cpu.kernels.spans import Operands, Spans
+from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, SPAN, Layout, tile_of
 from skerry.backends.cpu.vector import LINE_BYTES, Kernel, Pointer, Value, f32, i64, u8, where
 
 MAX_TOKENS = 192

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from skerry.backends.cpu.kernels.multipliers import Cell, Multiplier, TileWork
-from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, Tile, round_up
+from skerry.backends.cpu.kernels.tiles import ROW_VECTORS, SPAN, Tile, round_up
 from skerry.backends.cpu.vector import LINE_BYTES, Kernel, Pointer, Value, Variable, f32, i64, minimum, u8, where
 
-SPAN = 256  # columns
 _FEWEST_PASSES = 2  # over a span, one for each tile of tokens
 
 

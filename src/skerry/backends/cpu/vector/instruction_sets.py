@@ -20,7 +20,7 @@ class InstructionSet:
     name: str
     architecture: Literal["x86_64", "aarch64"] | None  # None runs on any
     features: frozenset[str]  # LLVM's names; the processor needs all of them, and kernels use no others
-    lanes: int  # 32-bit lanes in a register
+    lanes: Literal[4, 8, 16]  # of 32 bits in a register
     registers: int
     converts_halves: bool = True
     # How bytes multiply: "unsigned" and "signed" weights add four products into an int32 lane; "pairs" adds two
@@ -29,6 +29,7 @@ class InstructionSet:
     byte_dot: str | None = None  # intrinsics; None stands for plain IR
     word_dot: str | None = None
     byte_lookup: str | None = None
+    byte_sign: str | None = None  # negates bytes where others are negative; only "pairs" has a use for it
     word_permute: str | None = None  # picks 16-bit lanes out of two registers
     register_constraint: str | None = None
 
@@ -52,6 +53,11 @@ class InstructionSet:
         if self.byte_products == "pairs":
             return self.pin(total + total.k.intrinsic(self.word_dot, total.type, left, right))
         return total.k.intrinsic(self.word_dot, total.type, total, left.view(i32), right.view(i32))
+
+    @property
+    def look_up_wraps(self) -> bool:
+        """Whether `look_up` takes indices below 128 modulo 16."""
+        return self.architecture == "x86_64"
 
     def look_up(self, table: tuple[int, ...], indices: Value) -> Value:
         """Bytes from a table of 16."""
@@ -90,7 +96,8 @@ class InstructionSet:
 
     def with_sign(self, x: Value, sign: Value) -> Value:
         """Bytes of `x`, negated where `sign`'s are negative. Only "pairs" needs it, to multiply signed weights."""
-        return x.k.intrinsic("llvm.x86.avx2.psign.b", i8[4 * self.lanes], x.view(i8), sign.view(i8))
+        x, sign = x.view(i8), sign.view(i8)
+        return x.k.intrinsic(self.byte_sign, x.type, x, sign) if self.byte_sign else where(sign < 0, -x, x)
 
     def pin(self, register: Value) -> Value:
         """Hide a value from LLVM, which would otherwise turn a chain of integer adds into a tree that spills."""
@@ -144,6 +151,7 @@ _TABLE = (
         byte_dot="llvm.x86.avx2.pmadd.ub.sw",
         word_dot="llvm.x86.avx2.pmadd.wd",
         byte_lookup="llvm.x86.avx2.pshuf.b",
+        byte_sign="llvm.x86.avx2.psign.b",
         register_constraint="x",
     ),
     InstructionSet(

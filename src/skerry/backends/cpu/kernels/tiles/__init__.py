@@ -14,8 +14,8 @@ from skerry.backends.cpu.kernels.tiles.panels import (
     EVERY_BYTE,
     GROUP,
     ROW_VECTORS,
+    SPAN,
     PackedQuads,
-    either,
     moved,
     panel_rows,
     round_up,
@@ -24,30 +24,9 @@ from skerry.backends.cpu.vector import InstructionSet
 from skerry.formats import BlockFormat, FloatFormat, Format, GridFormat, GroupedFormat
 
 __all__ = [
-    "EVERY_BYTE",
-    "GROUP",
-    "ROW_VECTORS",
-    "FloatTile",
-    "GridRows",
-    "GridTile",
-    "GroupedTile",
-    "IntegerTile",
-    "Layout",
-    "PackedQuads",
-    "Patterns",
-    "Strip",
-    "Tile",
-    "TileRows",
-    "column_order",
-    "either",
-    "layout_of",
-    "moved",
-    "paired_column",
-    "panel_rows",
-    "reorders",
-    "round_up",
-    "tile_of",
-    "tiles_in",
+    "EVERY_BYTE", "GROUP", "ROW_VECTORS", "SPAN", "FloatTile", "GridRows", "GridTile", "GroupedTile", "IntegerTile",
+    "Layout", "PackedQuads", "Patterns", "Strip", "Tile", "TileRows", "column_order", "layout_of", "moved",
+    "paired_column", "panel_rows", "reorders", "round_up", "tile_of", "tiles_in",
 ]  # fmt: skip
 
 Layout: TypeAlias = BlockFormat | FloatFormat | GridFormat | Strip  # what kernels are generated from

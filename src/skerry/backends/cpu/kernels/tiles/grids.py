@@ -131,12 +131,11 @@ class Patterns:
         k, tile = self._k, self._tile
         with k.loop(tile.steps) as group:
             for pair, index in enumerate(indices(group)):
+                place = group * tile.group_pairs + pair
                 if self._permutes:
-                    self._patterns[group * tile.group_pairs + pair] = k.isa.permute_words(tile.patterns, index).view(
-                        u32
-                    )
+                    self._patterns[place] = k.isa.permute_words(tile.patterns, index).view(u32)
                 else:
-                    self._indices[group * tile.group_pairs + pair] = index.view(u32)
+                    self._indices[place] = index.view(u32)
         if not self._permutes:
             with k.loop(tile.group_pairs) as place:
                 self._load(place)
@@ -204,8 +203,8 @@ class GridRows:
         sign = _EVERY_NIBBLE << tile.code_bits
         codes = self._pair if tile.code_bits == 3 else self._pair >> 2 * (slot % 2) & sign - _EVERY_NIBBLE
         nibbles = (codes | signs & sign) >> 4 * nibble
-        # x86 looks only at the top bit of the upper nibble, which 2-bit codes and their signs leave clear.
-        return nibbles if tile.code_bits == 2 and group.k.isa.architecture == "x86_64" else nibbles & 0x0F * EVERY_BYTE
+        # 2-bit codes and their signs leave the top bit of the upper nibble clear.
+        return nibbles if tile.code_bits == 2 and group.k.isa.look_up_wraps else nibbles & 0x0F * EVERY_BYTE
 
     def scale(self, sub_block: int) -> Value:
         word, nibble = divmod(sub_block, 8)

@@ -9,6 +9,7 @@ from skerry.formats import FloatFormat
 
 ROW_VECTORS = 2
 GROUP = 32  # columns: the fewest whose codes fill whole lanes at every width
+SPAN = 256  # columns of a panel that are unpacked at once
 EVERY_BYTE = 0x01010101
 
 
