@@ -36,14 +36,21 @@ class Store:
 class Recorded:
     """`forward(ops, *inputs)`, recorded once. Call it with an array for each input."""
 
-    def __init__(self, isa, forward, widths, heads=(), threads=2, span_tokens=5):
-        self._team, self._step = Team(isa, threads), Descriptor(LIMITS, span_tokens, threads)
-        self._weights, self.cache = PackedWeights(isa), PagedCache(heads, LIMITS.pages, self._step)
-        recorder = Recorder(isa, self._step, self._weights, self.cache)
+    def __init__(self, isa, forward, widths, heads=(), threads=2, span_tokens=5, limits=LIMITS):
+        self._team, self._step = Team(isa, threads), Descriptor(limits, span_tokens, threads)
+        self._weights, self._cache = PackedWeights(isa), PagedCache(heads, limits.pages, self._step)
+        for layer in heads:
+            self.pages(layer)[: LIMITS.pages] = 0xFF  # pages come back from other sequences holding anything
+        recorder = Recorder(isa, self._step, self._weights, self._cache)
         self._inputs = [recorder.input(width) for width in widths]
         self._result = forward(recorder, *self._inputs)
         self._program, self._buffer = recorder.finish(self._result)
         self._weights.load(self._team)
+
+    def pages(self, heads):
+        """uint8 [pages, bytes] of the only layer."""
+        slots = self._cache.slots(heads.cache)
+        return slots["cache"].reshape(-1, slots["page_bytes"])[:, : heads.cache.page_bytes]
 
     def __call__(self, *arrays, chunks=None):
         chunks = chunks or [Chunk([0] * len(arrays[0]), 0, range(16), 0)]

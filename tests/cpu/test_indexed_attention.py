@@ -60,9 +60,7 @@ class Case:
         self.expected = [expected(x) for (x,) in self.sequences]
 
     def record(self, isa, threads):
-        run = Recorded(isa, self.layer.forward, [WIDTH], [self.layer.heads], threads)
-        run.cache.slots(self.layer.heads.cache)["cache"][:] = 0xFF
-        return run
+        return Recorded(isa, self.layer.forward, [WIDTH], [self.layer.heads], threads)
 
 
 @pytest.mark.parametrize("budget", BUDGETS, ids=str)

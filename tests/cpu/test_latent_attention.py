@@ -29,9 +29,7 @@ class Layer:
         return ops.attend_latent(queries, compressed, self.latent)
 
     def record(self, isa, threads):
-        run = Recorded(isa, self.forward, self.widths, [self.latent.heads], threads)
-        run.cache.slots(self.latent.heads.cache)["cache"][:] = 0xFF
-        return run
+        return Recorded(isa, self.forward, self.widths, [self.latent.heads], threads)
 
     def expected(self, queries, compressed):
         """In the form that is trained, which expands every key and value."""

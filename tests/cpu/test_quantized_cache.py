@@ -89,8 +89,7 @@ def test_a_key_bias_in_the_hundreds_costs_little_at_any_frequency(isa, kv, layer
 
 def test_a_full_page_can_be_shared_or_copied_as_bytes(isa, layer, rng):
     inputs, run = layer.inputs(rng, 300), layer.record(isa, threads=1)
-    whole, slots = run(*inputs), run.cache.slots(layer.heads.cache)
-    pages = slots["cache"].reshape(-1, slots["page_bytes"])
+    whole, pages = run(*inputs), run.pages(layer.heads)
     pages[30] = pages[2]
     pages[2:5] = 0xFF
     rest = run(*(x[192:] for x in inputs), chunks=[Chunk([0] * 108, 192, [0, 1, 30, 21, 20], 0)])

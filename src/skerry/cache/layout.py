@@ -57,6 +57,11 @@ class KeysAndValues:
     def bytes_per_token(self) -> int:
         return self.entry_bytes + (4 * self.index.size if self.index else 0)
 
+    @property
+    def page_bytes(self) -> int:
+        """This layer's part of a page."""
+        return self.bytes_per_token * PAGE_TOKENS
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)

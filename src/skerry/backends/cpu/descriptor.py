@@ -71,7 +71,7 @@ class Descriptor:
     def __init__(self, limits: Limits, span_tokens: int, threads: int) -> None:
         self.span_tokens, self._context = span_tokens, limits.context
         self.tokens, self.outputs = RowSet.dense(limits.step_tokens), RowSet.dense(limits.step_tokens)
-        self.ids, self.output_rows = np.zeros((2, limits.step_tokens), np.int32)
+        self.ids, self.output_rows = np.zeros(limits.step_tokens, np.int32), np.zeros(limits.step_tokens, np.int32)
         self.output_places = np.zeros(limits.step_tokens, np.int32)  # of each row among the outputs, if it is one
         self.spans, self.span_count = np.zeros((limits.step_tokens, len(Span.names)), np.int64), counter()
         self.threads, self.slots = threads, limits.slots

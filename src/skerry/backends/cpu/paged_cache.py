@@ -7,7 +7,7 @@ from skerry.backends.cpu.kernels.scheduling import LINE_WORDS
 from skerry.backends.cpu.kernels.softmax import state_floats
 from skerry.backends.cpu.kernels.tiles import round_up
 from skerry.backends.cpu.program import Argument
-from skerry.cache.layout import PAGE_TOKENS, KeysAndValues
+from skerry.cache.layout import KeysAndValues
 from skerry.machine import reserve
 from skerry.ops import Heads
 
@@ -15,7 +15,7 @@ _STAGGER = 16 << 10  # pages lie an odd number of these apart, or one head's pag
 
 
 def page_bytes(layers: Sequence[Heads]) -> int:
-    size = sum(cache.bytes_per_token for cache in {heads.cache for heads in layers}) * PAGE_TOKENS
+    size = sum(cache.page_bytes for cache in {heads.cache for heads in layers})
     return round_up(size, _STAGGER) | _STAGGER
 
 
@@ -26,7 +26,7 @@ class PagedCache:
         self._step, self._offsets, size = step, {}, 0
         for cache in dict.fromkeys(heads.cache for heads in layers):
             self._offsets[cache] = size
-            size += cache.bytes_per_token * PAGE_TOKENS
+            size += cache.page_bytes
         self._page_bytes = page_bytes(layers)
         self._memory = reserve(pages * self._page_bytes, huge_pages=True)
         floats = max(

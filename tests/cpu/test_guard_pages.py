@@ -1,0 +1,79 @@
+"""Runs a sample of the tests between guard pages, in another process, since a fault ends it. See `tests.cpu.guard`."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from skerry.backends.cpu.vector import runnable
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guards use Linux's calls")
+ROOT = Path(__file__).parents[2]
+# Between them, these models have every kind of layer.
+MODELS = ["gpt-oss", "kimi-linear", "qwen4-moe-two-tables"]
+
+OVERRUNS = """
+import os, sys
+import numpy as np, pytest
+from skerry.backends.cpu.descriptor import RowSet, counter
+from skerry.backends.cpu.kernels.scheduling import Workspace
+from skerry.backends.cpu.program import Arguments, Buffer, Call, Program
+from skerry.backends.cpu.team import Team
+from skerry.backends.cpu.vector import Record, best_instruction_set, compile_kernel, i64, integer, strided, u8
+from tests.cpu.guard import allocator, buffers
+
+class Peek(Record):
+    data = strided(u8)
+    offset = integer()
+
+def peek(k, place):
+    stage, _, space = Peek(k.pointer()), k.integer(), Workspace(k)
+    start = k.scratch(u8, 100) if place == "stack" else space.take(u8, 100) if place == "workspace" else None
+    stage.write(offset=(start or stage.data[k.constant(i64, 1)])[stage.offset].to(i64))
+
+def read(place, offset):
+    os.environ.update({allocator.AT_THE_END: "1"} if offset > 0 else {})
+    data = Buffer(RowSet(3, 0), 100) if place == "row" else np.zeros(100, np.uint8)
+    data = data.ctypes.data if place == "freed" else data
+    isa, arguments = best_instruction_set(), Arguments(Peek, data=data, offset=offset)
+    Program([Call(compile_kernel(isa, peek, place), arguments, counter(1))]).run(Team(isa, 1), 1)
+
+allocator.serve_numpy()
+buffers.separate(pytest.MonkeyPatch())
+for place in ("array", "row", "stack", "workspace", "freed"):
+    for offset in (-1, 0, 99, 100):
+        if not os.fork():
+            read(place, offset)
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+def run(*arguments):
+    environment = os.environ | {"SKERRY_TEST_SEEDS": "0:1", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    command = [sys.executable, "-X", "faulthandler", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+
+
+def test_one_byte_too_far_is_caught_and_the_kernel_is_named(tmp_path):
+    (tmp_path / "overruns.py").write_text(OVERRUNS)
+    done, fault = run(tmp_path / "overruns.py"), -signal.SIGSEGV
+    assert list(map(int, done.stdout.split())) == [fault, 0, 0, fault] * 4 + [fault] * 4, done.stderr
+    assert done.stderr.count("in kernel peek") == 12
+
+
+def test_no_kernel_leaves_its_buffers():
+    fastest = runnable()[-1].name
+    chosen = [
+        "test_it_agrees_with_torch and not (feedforward or experts)",
+        "test_sampling",
+        "(test_encoding or test_rounding) and (Q4_K or W3A16)",
+        *(f"{fastest}-{model}]" for model in MODELS),
+    ]
+    files, keywords = ["tests/cpu/test_random_shapes.py", "tests/cpu/guarded_cases.py"], ") or (".join(chosen)
+    done = run("-m", "pytest", "-v", "-p", "tests.cpu.guard", *files, "-k", f"{fastest} and (({keywords}))")
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:3000]
+    assert all(f"{model}] PASSED" in done.stdout for model in MODELS)
