@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from skerry.text.sandbox import SandboxedTemplate
 
 
+class TemplateFailure(SkerryError):
+    """The template refused, or could not handle, the messages in the form given."""
+
+
 class ToolsIgnored(SkerryError):
     """The template gives the same prompt without the tools."""
 
@@ -74,8 +78,6 @@ class ChatTemplate:
         return self._compiled[source]
 
     def fill(self, given: Conversation, add_generation_prompt: bool = True, check_tools: bool = True) -> str:
-        from skerry.text.sandbox import TemplateFailure
-
         source = self.source(given.tools)
         template = self.compiled(source)
         check_roles(given.messages, source)
