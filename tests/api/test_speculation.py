@@ -85,7 +85,7 @@ def test_several_answers_share_one_tokenizing(model):
     messages, options = [{"role": "user", "content": "Hi"}], {"max_tokens": 4, "ignore_eos": True}
     with mock.patch.object(Tokenizer, "encode", autospec=True, side_effect=Tokenizer.encode) as encode:
         streams = model.streams(3, "Hi", seed=5, **options)
-    with mock.patch.object(type(model.text), "encode_chat", return_value=[1, 2]) as encode_chat:
+    with mock.patch.object(Tokenizer, "encode_shielded", return_value=[1, 2]) as encode_chat:
         chats = model.chat_streams(3, messages, seed=5, **options)
     assert encode.call_count == encode_chat.call_count == 1
     for prompt, answers in (("Hi", streams), ([1, 2], chats)):

@@ -35,6 +35,16 @@ def folder_text(folder, **config):
     return load_text(folder_checkpoint(folder, **config))
 
 
+def encode_chat(text, *conversation):
+    prompt = text.render_chat(*conversation)
+    return text.tokenizer.encode_shielded(prompt)
+
+
+def real_templates(llama_cpp):
+    paths = sorted((llama_cpp / "src" / "models" / "templates").glob("*.jinja"))
+    return {path.stem: path.read_text("utf-8") for path in paths}
+
+
 def update_json(path, **changes):
     path.write_text(json.dumps((json.loads(path.read_text("utf-8")) if path.exists() else {}) | changes), "utf-8")
 

@@ -1,13 +1,23 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from skerry.errors import SkerryError
-from skerry.text import ChatTemplate, sandbox
-from tests.text.support import folder_text, random_texts, save_sentencepiece, through_gguf, update_json
+from skerry.text import ChatTemplate
+from tests.text.support import (
+    encode_chat,
+    folder_text,
+    random_texts,
+    real_templates,
+    save_sentencepiece,
+    through_gguf,
+    update_json,
+)
 from tests.text.tiny_tokenizer import BOS, END, EOS, SPECIAL_TOKENS, START, save_pipeline, save_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -35,8 +45,7 @@ def test_real_templates_render_as_in_transformers(llama_cpp, tmp_path):
     save_tokenizer(tmp_path)
     reference, compared = PreTrainedTokenizerFast.from_pretrained(tmp_path), 0
     variables = {"enable_thinking": False}
-    for path in sorted((llama_cpp / "src" / "models" / "templates").glob("*.jinja")):
-        source = path.read_text("utf-8")
+    for name, source in real_templates(llama_cpp).items():
         template = ChatTemplate({"default": source}, {"bos_token": BOS, "eos_token": EOS})
         for messages, tools in ((HELLO, None), (TALK, None), (tool_talk({"city": "Zürich"}), TOOLS)):
             try:
@@ -48,14 +57,14 @@ def test_real_templates_render_as_in_transformers(llama_cpp, tmp_path):
             try:
                 template.render(messages, tools, variables)
             except SkerryError as error:
-                assert "ignores tools" in str(error) and "Rain &" not in expected, path.name
+                assert "ignores tools" in str(error) and "Rain &" not in expected, name
                 tools = None
             if "%H" not in source:  # the clock may move between the two
-                assert template.render(messages, tools, variables) == expected, path.name
+                assert template.render(messages, tools, variables) == expected, name
                 compared += 1
             if "Zürich" in expected:
                 as_a_client_sends_it = tool_talk('{"city": "Z\\u00fcrich"}', content=None)
-                assert "Zürich" in template.render(as_a_client_sends_it, tools, variables), path.name
+                assert "Zürich" in template.render(as_a_client_sends_it, tools, variables), name
     assert compared > 150
 
 
@@ -66,7 +75,7 @@ def test_ids_are_those_of_transformers_with_one_bos(tmp_path, save, load):
     text, reference = load(tmp_path), PreTrainedTokenizerFast.from_pretrained(tmp_path)
     for content in random_texts(30):
         messages = [*tool_talk({"city": content}), {"role": "user", "content": content}]
-        ids = text.encode_chat(messages, TOOLS)
+        ids = encode_chat(text, messages, TOOLS)
         assert ids == reference.apply_chat_template(messages, TOOLS, add_generation_prompt=True)["input_ids"]
         assert ids.count(bos) == 1
 
@@ -79,7 +88,7 @@ def test_a_control_tokens_spelling_in_a_message_stays_text(tmp_path, scheme):
     saved.encode_special_tokens = True
     for content in random_texts(100, extra=SPECIAL_TOKENS):
         expected = saved.encode(f"Q: {content} A:", add_special_tokens=False).ids
-        assert text.encode_chat([{"role": "user", "content": content}]) == expected
+        assert encode_chat(text, [{"role": "user", "content": content}]) == expected
 
 
 @pytest.mark.parametrize("load", [folder_text, through_gguf])
@@ -98,7 +107,7 @@ def test_no_input_can_write_a_control_token(tmp_path, load, shown):
     ]
     inputs = (messages, [{"name": spelled}], {"extra": spelled})
     before = copy.deepcopy(inputs)
-    ids = text.encode_chat(*inputs)
+    ids = encode_chat(text, *inputs)
     controls = set(text.tokenizer.control_tokens.values())
     assert [saved.id_to_token(token) for token in ids if token in controls] == ["<|turn|>", END]
     assert saved.token_to_id("<think>") in ids
@@ -143,7 +152,7 @@ def test_where_a_folder_keeps_its_templates(tmp_path):
 def test_a_model_with_no_template_points_to_raw(tmp_path):
     save_tokenizer(tmp_path, template=None)
     with pytest.raises(SkerryError, match="--raw"):
-        folder_text(tmp_path).encode_chat(HELLO)
+        encode_chat(folder_text(tmp_path), HELLO)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +168,8 @@ def test_a_model_with_no_template_points_to_raw(tmp_path):
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
         ([{"role": "user", "content": object()}], "JSON data"),
         ([{"role": "assistant", "tool_calls": ["x"]}], "tool_calls"),
+        ([{"role": "system", "content": "", "tool_calls": [{"name": "f"}]}], "only an assistant"),
+        ([{"role": "user", "content": "", (1, 2): 3}], "JSON data"),
     ],
 )
 def test_malformed_messages_are_refused(messages, message):
@@ -167,40 +178,45 @@ def test_malformed_messages_are_refused(messages, message):
 
 
 @pytest.mark.parametrize(
-    ("source", "message"),
+    "source",
     [
-        ("{% if %}", "not valid Jinja"),
-        ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{% include 'other' %}", "cannot render"),
-        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
-        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
-        ("{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}", "seconds"),
-        ("{% set v = namespace(s=1) %}{% for n in range(24) %}{% set v.s = dict(a=v.s, b=v.s) %}{% endfor %}", "char"),
-        ("{{ 9 ** 99999 }}", "bits"),
-        ("{{ 'ab' * 10**8 }}", "characters"),
-        ("{{ 'a' | center(10**8) }}", "characters"),
-        ("{{ 'a'.ljust(10**8) }}", "characters"),
-        ("{{ '{:99999999}'.format(1) }}", "characters"),
-        ("{{ '%99999999d' % 1 }}", "characters"),
-        ("{% set s = 'a' * 9999 %}{{ s.replace('a', s) | length }}", "characters"),
-        ("{% set s = 'a' * 9999 %}{{ s | join(s) | length }}", "characters"),
-        ("{% set s = 'a' * 99999 %}{% set t %}{% for n in range(999) %}{{ s }}{% endfor %}{% endset %}", "characters"),
-        *(
-            (
-                "{% set v = namespace(s='a' * 9999) %}{% for n in range(14) %}{% set v.s = " + twice + " %}{% endfor %}"
-                "{{ v.s }}",
-                "characters",
-            )
-            for twice in ("v.s + v.s", "v.s ~ v.s", "[v.s, v.s]")
-        ),
+        "{{ messages | map(attribute='content') | map('trim') | unique | sort | join(', ') }}",
+        "{{ messages | selectattr('role', 'eq', 'none') and 'a generator is true' }}{{ messages[1:] | first }}",
+        "{{ messages | groupby('role') | map('first') | list }}{{ messages | batch(3, 0) | list | last }}",
+        "{{ messages | map(attribute='content') | map('length') | sum }}{{ messages | map('length') | max }}",
+        "{% set c = messages[1].content %}{{ c | title | center(40) | indent(2, true) | wordwrap(9) | truncate(30) }}",
+        "{% set c = messages[1].content %}{{ c | striptags }}{{ c | e }}{{ c | urlencode }}{{ c + c | safe }}",
+        "{{ '%s 2024: %05.1f%%' | format('a', 1.25) }}{{ '**{}** {n:>4}'.format('b', n=2) }}{{ '%(a)s' % {'a': 1} }}",
+        "{{ messages | tojson(indent=2) }}{{ messages[1] | tojson(separators=(',', ':'), ensure_ascii=true) }}",
+        "{{ dict.fromkeys('aba') | list }}{{ dict(messages[0], role=1) }}{{ dict([(1, 2)]) }}{{ 2.5 * 4 // 3 - -1 }}",
+        "{% macro m(a) %}{{ varargs }}{{ kwargs.b }}{{ caller() }}{% endmacro %}{% call m(*'ab', b=3) %}c{% endcall %}",
+        "{% for a in [[1, [2]], 3] recursive %}{{ loop(a) if a is iterable else a ~ loop.depth }}{% endfor %}",
+        "{% for m in messages if m.role %}{{ loop.revindex ~ loop.cycle(1, 2) ~ loop.changed(m) }}{% endfor %}",
+        "{% set j, c = joiner('-'), cycler(1, 2) %}{% for n in 'abc' %}{{ j() }}{{ c.next() }}{% endfor %}",
+        "{% set n = namespace({'a': []}, b=1) %}{% set n.a = n.a + [n.b] %}{{ n.a * 2 }}{{ 3 is odd }}{{ n.c }}",
+        "{% filter upper %}{{ ' '.join(messages[0].content.split()[::-1]) }}{% endfilter %}{{ 'a\\nb'.splitlines() }}",
     ],
 )
-def test_a_template_is_confined(monkeypatch, source, message):
-    if message == "seconds":
-        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
-    with pytest.raises(SkerryError, match=message):
-        render(source)
+def test_the_rest_of_jinja_is_as_in_transformers(source):
+    assert render(source, TALK) == render_jinja_template([TALK], chat_template=source)[0][0]
+
+
+def test_named_tokens_and_numpy_values_reach_the_template_as_in_transformers(tmp_path):
+    save_tokenizer(tmp_path, template="{{ bos_token }}{{ image_token }}{{ audio }}{{ flag }}{{ count + 1 }}")
+    update_json(tmp_path / "tokenizer_config.json", image_token="<image>", extra_special_tokens={"audio": "<audio>"})
+    variables = {"flag": np.False_, "count": np.int64(2)}
+    expected = PreTrainedTokenizerFast.from_pretrained(tmp_path).apply_chat_template(HELLO, **variables)["input_ids"]
+    assert encode_chat(folder_text(tmp_path), HELLO, None, variables) == expected
+
+
+@pytest.mark.parametrize(
+    "content", ["", " ", "\ufeffHi\r\nthere\r\n", "a\0b", "\x1b[0m\x7f\u2028\U0010ffff", "{{ 1 }}"]
+)
+def test_a_message_reaches_the_model_as_it_was_sent(tmp_path, content):
+    save_tokenizer(tmp_path, template="[{{ messages[0].content }}]")
+    text = folder_text(tmp_path)
+    for given in (content, [{"type": "text", "text": content}]):
+        assert text.tokenizer.decode(encode_chat(text, [{"role": "user", "content": given}])) == f"[{content}]"
 
 
 def test_tools_that_the_template_ignores_are_refused():

@@ -56,6 +56,20 @@ def test_stop_strings_cut_where_a_plain_search_does_under_any_chunking(tokenizer
         assert detokenizer.stopped == bool(found)
 
 
+def test_any_ids_with_any_stop_strings_give_the_decoded_text_up_to_the_first(tokenizer):
+    """Random ids hold broken characters and added tokens, so stop strings here have U+FFFD in them too."""
+    chooser = random.Random(0)
+    for _ in range(1000):
+        ids = chooser.choices(chooser.choices(range(450), k=5), k=12)
+        text = tokenizer.decode(tokenizer.prefix + ids)
+        starts = chooser.choices(range(len(text)), k=3) if text else []
+        stop = [text[at : at + chooser.randint(1, 6)] + chooser.choice(["", "e", "\ufffd"]) for at in starts]
+        found = [(text.index(string) + len(string), text.index(string)) for string in stop if string in text]
+        detokenizer = Detokenizer(tokenizer, tokenizer.prefix, stop)
+        assert "".join(stream(detokenizer, ids)) == (text[: min(found)[1]] if found else text)
+        assert detokenizer.stopped == bool(found)
+
+
 def test_only_a_possible_start_of_a_stop_string_is_held_back(tokenizer):
     pieces = stream(Detokenizer(tokenizer, stop=["STOP"]), tokenizer.encode("STill STO")[1:])
     assert ("".join(pieces[:-1]), pieces[-1]) == ("STill ", "STO")

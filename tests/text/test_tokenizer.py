@@ -7,7 +7,14 @@ from transformers import PreTrainedTokenizerFast
 
 from skerry.errors import SkerryError
 from skerry.text import gguf_metadata
-from tests.text.support import folder_checkpoint, folder_text, random_texts, save_sentencepiece, update_json
+from tests.text.support import (
+    encode_chat,
+    folder_checkpoint,
+    folder_text,
+    random_texts,
+    save_sentencepiece,
+    update_json,
+)
 from tests.text.tiny_tokenizer import END, SPECIAL_TOKENS, save_tokenizer
 
 
@@ -68,7 +75,7 @@ def test_files_with_a_byte_order_mark_and_crlf_load(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("a\nb")
     for path in tmp_path.iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert folder_text(tmp_path).encode_chat([{"role": "user", "content": ""}]) == saved.encode("a\nb").ids[1:]
+    assert encode_chat(folder_text(tmp_path), [{"role": "user", "content": ""}]) == saved.encode("a\nb").ids[1:]
 
 
 @pytest.mark.parametrize(("text", "message"), [("a\udc80", "surrogate.*U\\+DC80"), (b"a", "not bytes")])

@@ -8,9 +8,10 @@ import tokenizers
 
 from skerry.checkpoints import read_json
 from skerry.checkpoints.checkpoint import Checkpoint
-from skerry.checkpoints.reading import mapped
+from skerry.checkpoints.reading import MAX_HEADER_BYTES, mapped
 from skerry.errors import SkerryError
 from skerry.text import tiktoken_file
+from skerry.text.description import check_spellings, load_pipeline
 from skerry.text.gguf_keys import SAMPLING
 from skerry.text.template import ChatTemplate
 from skerry.text.text import Text, conventional_end_tokens
@@ -26,12 +27,12 @@ def read_folder(checkpoint: Checkpoint) -> Text:
     if "added_tokens_decoder" not in settings:  # its presence marks a config that supersedes the older file
         settings |= _optional_json(folder / "special_tokens_map.json")
     generation = _optional_json(folder / "generation_config.json")
-    named = {key: text for key, value in settings.items() if key.endswith("_token") and (text := _spelling(value))}
+    named = _named_tokens(settings)
 
     tokenizer, fault = None, None
     if (folder / "tokenizer.json").exists():
         with library_faults(f"{folder / 'tokenizer.json'} is not a valid tokenizer"):
-            pipeline = tokenizers.Tokenizer.from_str(_read_text(folder / "tokenizer.json"))
+            pipeline = load_pipeline(_read_text(folder / "tokenizer.json"))
             _add_declared_tokens(pipeline, settings, named)
             tokenizer = Tokenizer(pipeline, named)
     elif (folder / tiktoken_file.FILE).exists() and tiktoken_file.is_moonshots(settings):
@@ -60,9 +61,10 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size:
-            with mapped(path):  # refuses what a failed download leaves in a file's place
-                pass
+        if path.stat().st_size or not path.is_file():
+            with mapped(path) as data:  # refuses a pipe, and what a failed download leaves in a file's place
+                if len(data) > MAX_HEADER_BYTES:
+                    raise SkerryError(f"{path} is too large: text files are limited to {MAX_HEADER_BYTES >> 20} MiB.")
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise SkerryError(f"Cannot read {path} as UTF-8 text: {error}.") from error
@@ -73,20 +75,29 @@ def _spelling(token: Any) -> str | None:
     return spelling if isinstance(spelling, str) else None
 
 
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The spellings that a template gets as variables, such as bos_token."""
+    declared = {key: value for key, value in settings.items() if key.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        declared |= extra
+    return {key: text for key, value in declared.items() if (text := _spelling(value))}
+
+
 def _add_declared_tokens(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any], named: Mapping[str, str]) -> None:
     """Adds the tokens that the config names and tokenizer.json lacks, in the order that transformers does."""
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
     listed = sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    declared = [*named.values(), *filter(None, map(_spelling, extra if isinstance(extra, list) else ()))]
+    check_spellings([*declared, *(entry["content"] for _, entry in listed)])
     pipeline.add_tokens(
         [
             tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in flags if flag in entry})
             for _, entry in listed
         ]
     )
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    declared = [*named.values(), *map(_spelling, extra.values() if isinstance(extra, dict) else extra)]
     present = {added.content for added in pipeline.get_added_tokens_decoder().values()}
-    pipeline.add_special_tokens([spelling for spelling in declared if spelling and spelling not in present])
+    pipeline.add_special_tokens([spelling for spelling in declared if spelling not in present])
 
 
 def _declared_ends(config: Mapping[str, Any], path: Path) -> set[int]:

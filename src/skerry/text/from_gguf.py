@@ -11,13 +11,14 @@ from tokenizers import decoders, models, normalizers, processors
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.text import gguf_keys as keys
 from skerry.text import pretokenizers
+from skerry.text.description import check_description, check_spellings, load_pipeline
 from skerry.text.gguf_keys import TokenType
+from skerry.text.merges import LONGEST_PIECE, every_split
 from skerry.text.template import ChatTemplate
 from skerry.text.text import END_SPELLINGS, Text, conventional_end_tokens
 from skerry.text.tokenizer import Tokenizer, library_faults
 
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # where a file does not say
-_LONGEST_PIECE = 512  # SentencePiece's own limit; it keeps the search for merges linear
 
 
 def read_gguf(checkpoint: Checkpoint) -> Text:
@@ -72,8 +73,9 @@ def _pipeline(metadata: Mapping[str, Any], tokens: list[str], named: Mapping[str
     if keys.PIPELINE in metadata:
         return _stored_pipeline(metadata, tokens)
     if keys.WHOLE_JSON in metadata:
-        return tokenizers.Tokenizer.from_str(metadata[keys.WHOLE_JSON])
+        return load_pipeline(metadata[keys.WHOLE_JSON])
 
+    check_spellings(tokens)
     types = _per_token(metadata, keys.TOKEN_TYPES, len(tokens), TokenType.NORMAL)
     vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
     for token in np.flatnonzero(types == TokenType.UNUSED).tolist():
@@ -127,23 +129,18 @@ def _stored_pipeline(metadata: Mapping[str, Any], tokens: Sequence[str]) -> toke
     model = description["model"]
     model["vocab"] = {spelling: token for token, spelling in enumerate(tokens[: model["vocab"]])}
     model["merges"] = list(metadata.get(keys.MERGES, ()))
+    check_description(description)
     return tokenizers.Tokenizer.from_str(json.dumps(description))
 
 
 def _sentencepiece(
     metadata: Mapping[str, Any], vocabulary: dict[str, int], types: np.ndarray, named: Mapping[str, str]
 ) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours whose union scores highest, which is BPE with every split as a merge."""
     scores = _per_token(metadata, keys.SCORES, len(types), 0.0).tolist()
     normal = (types == TokenType.NORMAL).tolist()
-    pieces = [piece for piece, token in vocabulary.items() if normal[token] and len(piece) <= _LONGEST_PIECE]
+    pieces = [piece for piece, token in vocabulary.items() if normal[token] and len(piece) <= LONGEST_PIECE]
     pieces.sort(key=lambda piece: (-scores[vocabulary[piece]], -len(piece)))
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in pieces
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
-    ]
+    merges = every_split(pieces, vocabulary)
     model = models.BPE(vocabulary, merges, unk_token=named.get("unk_token"), fuse_unk=True, byte_fallback=True)
     pipeline = tokenizers.Tokenizer(model)
     prefix = [normalizers.Prepend("▁")] if metadata.get(keys.ADD_SPACE_PREFIX, True) else []

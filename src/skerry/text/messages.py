@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from skerry.errors import SkerryError
 
 Message = dict[str, Any]
@@ -25,9 +27,13 @@ def plain_data(value: Any, shield: Shield) -> Any:
     """A copy made of JSON's types alone, so that a template can reach none of the caller's objects."""
     if isinstance(value, str):
         return shield(str.__str__(value))
-    if value is None or type(value) in (bool, int, float):
+    if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, np.generic):
+        return plain_data(value.item(), shield)
+    if isinstance(value, Mapping) and not any(isinstance(key, tuple) for key in value):
         return {plain_data(key, shield): plain_data(item, shield) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain_data(item, shield) for item in value]
@@ -75,7 +81,7 @@ def dialects(messages: list[Message]) -> Iterator[list[Message]]:
 def _prepare(given: Any, name: str, shield: Shield) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str) or not given["role"]:
         raise SkerryError(f"{name} must be a mapping with a role, such as {_EXAMPLE}.")
-    message = {key: value for key, value in given.items() if value is not None}
+    message = _in_current_form({key: value for key, value in given.items() if value is not None})
     if "content" in message:
         message["content"] = _text_of(message["content"], name)
     elif message["role"] != "assistant":
@@ -86,6 +92,8 @@ def _prepare(given: Any, name: str, shield: Shield) -> Message:
             break
     shielded: Message = plain_data(message, shield)
     calls = message.get("tool_calls", [])
+    if calls and message["role"] != "assistant":
+        raise SkerryError(f"{name} has tool_calls, which only an assistant's message can. Leave them out.")
     if not isinstance(calls, list) or not all(isinstance(function_of(call), dict) for call in calls):
         raise SkerryError(
             f'{name} needs its tool_calls as a list of {{"function": {{"name": ..., "arguments": ...}}}}.'
@@ -93,8 +101,24 @@ def _prepare(given: Any, name: str, shield: Shield) -> Message:
     for call, shielded_call in zip(calls, shielded.get("tool_calls", []), strict=True):
         # Parsed before it is shielded, since JSON's escapes can hide a spelling.
         if (arguments := _json_object(function_of(call).get("arguments"))) is not None:
-            function_of(shielded_call)["arguments"] = _ParsedArguments(plain_data(arguments, shield))
+            function_of(shielded_call)["arguments"] = _ParsedArguments(
+                plain_data(arguments, lambda text: shield(_without_surrogates(text)))
+            )
     return shielded
+
+
+def _in_current_form(message: Message) -> Message:
+    """OpenAI's refusals and its older function calls, as the content, calls and results that templates read."""
+    if "refusal" in message and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    if "function_call" in message and not message.get("tool_calls"):
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+    return {"content": "", **message, "role": "tool"} if message["role"] == "function" else message
+
+
+def _without_surrogates(text: str) -> str:
+    """A model can write half of a pair as a JSON escape. It stays an escape, or the chat could never go on."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _text_of(content: Any, name: str) -> str:
@@ -102,13 +126,17 @@ def _text_of(content: Any, name: str) -> str:
         return content
     if not isinstance(content, list):
         raise SkerryError(f"The content of {name} must be a string or a list of text parts.")
-    for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise SkerryError(
-                f'{name} has a part of type {kind} with no text. Parts must be {{"type": "text", "text": "..."}}.'
-            )
-    return "".join(part["text"] for part in content)
+    return "".join(_text_of_part(part, name) for part in content)
+
+
+def _text_of_part(part: Any, name: str) -> str:
+    text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+    if not isinstance(text, str):
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        raise SkerryError(
+            f'{name} has a part of type {kind} with no text. Parts must be {{"type": "text", "text": "..."}}.'
+        )
+    return text
 
 
 def function_of(call: Any) -> Any:

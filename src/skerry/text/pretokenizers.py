@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
 
-from skerry.text.tokenizer import stages
+from skerry.text.description import stages
 
 
 @dataclass(frozen=True)

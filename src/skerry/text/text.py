@@ -61,18 +61,9 @@ class Text:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """A conversation's prompt, for `encode_shielded`."""
+        """A conversation's prompt, for `encode_shielded`. Only the template can write a control token, BOS included."""
         shield = self.require_tokenizer().shield
         return render_history(self.require_template(), messages, tools, variables, shield)
-
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """The ids of a conversation. Only the template can write a control token, BOS included."""
-        return self.require_tokenizer().encode_shielded(self.render_chat(messages, tools, variables))
 
 
 def conventional_end_tokens(tokenizer: Tokenizer | None) -> set[int]:

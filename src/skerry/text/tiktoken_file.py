@@ -8,11 +8,12 @@ import tokenizers
 from tokenizers import decoders, models
 
 from skerry.text import pretokenizers
+from skerry.text.description import check_spellings
+from skerry.text.merges import LONGEST_PIECE, every_split
 from skerry.text.tokenizer import BYTE_OF_CHARACTER
 
 FILE = "tiktoken.model"
 _RESERVED = 256  # special tokens after the ranks
-_LONGEST_TOKEN = 1024  # bytes; it keeps the search for merges linear
 
 
 def is_moonshots(settings: Mapping[str, Any]) -> bool:
@@ -24,7 +25,8 @@ def is_moonshots(settings: Mapping[str, Any]) -> bool:
 
 def build_pipeline(text: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     vocabulary = _vocabulary(text)
-    pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, _merges(vocabulary), ignore_merges=True))
+    merges = every_split(sorted(vocabulary, key=vocabulary.__getitem__), vocabulary)
+    pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     kind = pretokenizers.named("kimi-k2")
     assert kind is not None
     pipeline.pre_tokenizer, pipeline.decoder = kind.build(), decoders.ByteLevel()
@@ -32,6 +34,7 @@ def build_pipeline(text: str, settings: Mapping[str, Any]) -> tokenizers.Tokeniz
     declared = {int(token): entry for token, entry in (settings.get("added_tokens_decoder") or {}).items()}
     ids = range(len(vocabulary), len(vocabulary) + _RESERVED)
     entries = [declared.get(token) or {"content": f"<|reserved_token_{token}|>"} for token in ids]
+    check_spellings([each["content"] for each in entries])
     pipeline.add_tokens(
         [
             tokenizers.AddedToken(each["content"], special=each.get("special", True), normalized=False)
@@ -52,17 +55,6 @@ def _vocabulary(text: str) -> dict[str, int]:
         raise ValueError("its ranks do not number its tokens from 0")
     if not vocabulary.keys() >= BYTE_OF_CHARACTER.keys():
         raise ValueError("it lacks a token for some byte")
-    if max(map(len, vocabulary)) > _LONGEST_TOKEN:
-        raise ValueError(f"it has a token of more than {_LONGEST_TOKEN} bytes")
+    if max(map(len, vocabulary)) > LONGEST_PIECE:
+        raise ValueError(f"it has a token of more than {LONGEST_PIECE} bytes")
     return vocabulary
-
-
-def _merges(vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    """tiktoken joins the neighbours whose union has the lowest rank, which is BPE with every split as a merge."""
-    own = {spelling: spelling for spelling in vocabulary}.get  # copies would take tens of megabytes
-    return [
-        (left, right)
-        for token in sorted(vocabulary, key=vocabulary.__getitem__)
-        for cut in range(1, len(token))
-        if (left := own(token[:cut])) and (right := own(token[cut:]))
-    ]

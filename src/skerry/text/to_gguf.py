@@ -13,9 +13,10 @@ from skerry.checkpoints.gguf_writer import typed_metadata
 from skerry.errors import SkerryError
 from skerry.text import gguf_keys as keys
 from skerry.text import pretokenizers
+from skerry.text.description import stages
 from skerry.text.gguf_keys import TokenType
 from skerry.text.text import Text, conventional_end_tokens
-from skerry.text.tokenizer import BYTE_TOKEN, Tokenizer, stages
+from skerry.text.tokenizer import BYTE_TOKEN, Tokenizer
 
 Metadata = dict[str, GGUFValue]
 

@@ -4,7 +4,9 @@ import json
 import operator
 import random
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,8 +15,14 @@ import tokenizers
 from tokenizers import normalizers
 
 from skerry.errors import SkerryError
+from skerry.text import pretokenizers
+from skerry.text.description import stages
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# The time that a tokenizer with patterns of its own gets for a text.
+MAX_SECONDS = 5.0
+MAX_SECONDS_A_CHARACTER = 50e-6
 
 _LARGEST_ID = 2**32 - 1
 
@@ -44,7 +52,8 @@ def library_faults(subject: str) -> Iterator[None]:
                 f"Skerry does not work with the installed tokenizers {tokenizers.__version__} ({error}). "
                 "Install Skerry again, so that pip picks a version that it supports."
             ) from error
-        raise SkerryError(f"{subject}: {error}. Download or convert the model again.") from error
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:500]
+        raise SkerryError(f"{subject}: {cause}. Download or convert the model again.") from error
 
 
 def _is_interface_change(error: BaseException) -> bool:
@@ -54,13 +63,41 @@ def _is_interface_change(error: BaseException) -> bool:
     return isinstance(error, TypeError) and bool(re.search("(keyword|positional) argument", str(error)))
 
 
-def stages(component: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any]]:
-    """A component of tokenizer.json as a flat list. `key` is where a Sequence of its kind keeps its members."""
-    if component is None:
-        return []
-    if component["type"] == "Sequence":
-        return [stage for member in component[key] for stage in stages(member, key)]
-    return [component]
+def _described(component: Any) -> Any:
+    return None if component is None else json.loads(component.__getstate__())
+
+
+def _has_unknown_patterns(pipeline: tokenizers.Tokenizer) -> bool:
+    splitting = _described(pipeline.pre_tokenizer)
+    known = pretokenizers.recognize({"pre_tokenizer": splitting, "model": {}})
+    return "Regex" in str([_described(pipeline.normalizer), None if known else splitting])
+
+
+class _Watch:
+    """A pattern can take for ever, and the library cannot be stopped. So it runs on a thread that can be abandoned."""
+
+    def __init__(self) -> None:
+        self._abandoned: Future[list[int]] | None = None
+
+    def run(self, encode: Callable[[], list[int]], seconds: float) -> list[int]:
+        result: Future[list[int]] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(encode())
+            except BaseException as error:
+                result.set_exception(error)
+
+        if self._abandoned is None or self._abandoned.done():  # else they would pile up
+            threading.Thread(target=work, name="skerry-tokenizer", daemon=True).start()
+            try:
+                return result.result(seconds)
+            except TimeoutError:
+                self._abandoned = result
+        raise SkerryError(
+            "The patterns in the model's tokenizer take too long to split a text. "
+            "Use the tokenizer from the model's makers, or give token ids."
+        )
 
 
 class Tokenizer:
@@ -76,8 +113,8 @@ class Tokenizer:
             for token, added in self._added.items()
             if added.special or _CONTROL_LOOK.fullmatch(added.content)
         }
-        decoder = pipeline.decoder and json.loads(pipeline.decoder.__getstate__())
-        self._decoder_stages = {stage["type"] for stage in stages(decoder, "decoders")}
+        self._decoder_stages = {stage["type"] for stage in stages(_described(pipeline.decoder), "decoders")}
+        self._watch = _Watch() if _has_unknown_patterns(pipeline) else None
         self.named_ids: Mapping[str, int] = {
             role: token for role, text in named_tokens.items() if (token := pipeline.token_to_id(text)) is not None
         }
@@ -94,7 +131,11 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of raw text, with BOS if the model takes one. A special token's spelling becomes that token."""
-        return self.prefix + _encode(self.pipeline, text) + self.suffix
+        return self.prefix + self.encode_bare(text) + self.suffix
+
+    def encode_bare(self, text: str) -> list[int]:
+        """The same, with no BOS or EOS added."""
+        return self._encode(self.pipeline, text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The inverse of `encode`: the BOS that it adds is dropped, and other special tokens are spelled out."""
@@ -125,7 +166,7 @@ class Tokenizer:
     def encode_shielded(self, text: str) -> list[int]:
         """The ids of a text that has shielded parts, with no BOS added."""
         text = text.replace(json.dumps(self._mark).strip('"'), self._mark)  # a template may write ASCII-only JSON
-        return _encode(self._unmarking_pipeline if self._mark in text else self.pipeline, text)
+        return self._encode(self._unmarking_pipeline if self._mark in text else self.pipeline, text)
 
     @cached_property
     def _control_search(self) -> tuple[re.Pattern[str], tuple[str, ...]]:
@@ -133,6 +174,7 @@ class Tokenizer:
         return re.compile("|".join(openings)), tuple(self.control_tokens)
 
     @cached_property
+    @library_faults("The model's tokenizer cannot encode this text")
     def _unmarking_pipeline(self) -> tokenizers.Tokenizer:
         """Shares the vocabulary, and takes the marks out only after it has looked for control tokens."""
         twin = tokenizers.Tokenizer(self.pipeline.model)
@@ -174,19 +216,30 @@ class Tokenizer:
         if "ByteFallback" in self._decoder_stages and (byte := BYTE_TOKEN.fullmatch(entry)):
             return bytes.fromhex(byte[1])
         decoder = self.pipeline.decoder
-        after_a_word: str = decoder.decode(["a", entry]) if decoder is not None else f"a {entry}"
+        with library_faults(f"The model's tokenizer cannot decode token {token}"):
+            after_a_word: str = decoder.decode(["a", entry]) if decoder is not None else f"a {entry}"
         return after_a_word[1:].encode()
 
     def _inserts_space(self, previous: int | None) -> bool:
         """Whether encoding puts a space before a text, or after an added token, as SentencePiece does."""
         if previous not in self._space_follows:
             lead = "" if previous is None else self._added[previous].content
-            ids = [token for token in _encode(self.pipeline, lead + "a") if token != previous]
+            ids = [token for token in self.encode_bare(lead + "a") if token != previous]
             self._space_follows[previous] = b"".join(map(self._spelling, ids)).startswith(b" ")
         return self._space_follows[previous]
 
+    def _encode(self, pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+        def encode() -> list[int]:
+            with library_faults("The model's tokenizer cannot encode this text"):
+                # Only the batch calls release the GIL, which other threads' streams need.
+                ids: list[int] = pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return ids
 
-def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+        _check_text(text)
+        return self._watch.run(encode, MAX_SECONDS + MAX_SECONDS_A_CHARACTER * len(text)) if self._watch else encode()
+
+
+def _check_text(text: str) -> None:
     if not isinstance(text, str):
         raise SkerryError(f"Text to encode must be a str, not {type(text).__name__}.")
     try:
@@ -196,7 +249,3 @@ def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
             f"The text has a lone surrogate (U+{ord(text[error.start]):04X}), which is not a character. "
             "It was probably read in the wrong encoding; give it as UTF-8."
         ) from None
-    with library_faults("The model's tokenizer cannot encode this text"):
-        # Only the batch calls release the GIL, which other threads' streams need.
-        ids: list[int] = pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
-    return ids
