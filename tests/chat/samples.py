@@ -1,8 +1,11 @@
 """For each format, a small template that writes calls as the family's own does."""
 
 import json
+from functools import cache
 
+from skerry.text import ChatTemplate
 from skerry.text.chat.deltas import join_calls
+from skerry.text.chat.history import render_history
 from skerry.text.chat.parser import TurnParser
 from skerry.text.chat.turn import check_tools, plan_turn
 
@@ -29,6 +32,7 @@ def template(call, before="", between="", after="", note=""):
 
 
 SECTION = {"before": "<｜tool▁calls▁begin｜>", "after": "<｜tool▁calls▁end｜>"}
+DSML_END = "</｜DSML｜parameter>\n"
 TEMPLATES = {
     "Hermes": template(f"<tool_call>\n{OBJECT}\n</tool_call>", between="\n"),
     "Qwen XML": template(
@@ -55,6 +59,19 @@ TEMPLATES = {
         "<minimax:tool_call>\n",
         after="</minimax:tool_call>",
     ),
+    **{
+        name: template(
+            '<｜DSML｜invoke name="{{ f.name }}">\n'
+            + each('<｜DSML｜parameter name="{{ k }}" string="{{ v is string | tojson }}">' + VALUE + DSML_END)
+            + "</｜DSML｜invoke>\n",
+            f"<｜DSML｜{section}>\n",
+            after=f"</｜DSML｜{section}>",
+        )
+        for name, section in (("DeepSeek V3.2", "function_calls"), ("DeepSeek V4", "tool_calls"))
+    },
+    "Apriel": template(OBJECT, "<tool_calls>[", ", ", "]</tool_calls>"),
+    "GigaChat 3.1": template("<|function_call|>" + OBJECT),
+    "Functionary 3.1": template("<function={{ f.name }}>" + JSON + "</function>", note="<|start_header_id|>"),
     "Granite 3": template(OBJECT, "<|tool_call|>[", ", ", "]", note="<|start_of_role|>"),
     "DeepSeek V3": template(
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n```json\n" + JSON + "\n```<｜tool▁call▁end｜>",
@@ -81,7 +98,7 @@ TEMPLATES = {
         "<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant"
     ),
 }
-SINGLE = ("Harmony", "Llama 3")
+SINGLE = ("Harmony", "Llama 3", "GigaChat 3.1")
 
 TYPES = {"code": "string", "count": "integer", "exact": "boolean", "filter": "object", "note": "string"}
 PROPERTIES = {key: {"type": name, "description": key} for key, name in TYPES.items()}
@@ -109,6 +126,15 @@ def exchange(calls, **fields):
     ]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": f"Result{at}"} for at, call in enumerate(made)]
     return [{"role": "assistant", "content": None, "tool_calls": made, **fields}, *results]
+
+
+@cache
+def written(name):
+    """A turn with reasoning and calls, as the template spells it."""
+    template = ChatTemplate({"default": TEMPLATES[name]}, {})
+    turn = exchange(CALLS[:1] if name in SINGLE else CALLS, reasoning_content="Let me see.")
+    prompt, whole = (render_history(template, messages, TOOLS) for messages in (ASK, [*ASK, *turn]))
+    return whole.removeprefix(prompt).split("<|stop|>")[0]
 
 
 def turn_of(source, prompt="", tools=TOOLS, **request):

@@ -14,6 +14,7 @@ import skerry
 from skerry.errors import SkerryError
 from skerry.text.chat.grammar import turn_grammar
 from skerry.text.chat.guidance import Guide
+from skerry.text.chat.schemas import branches
 from tests.api.tiny_chat import END, save_chat_model
 from tests.chat.samples import ASK, SINGLE, TEMPLATES, TOOLS, parse, turn_of
 from tests.text.support import folder_text, save_sentencepiece, through_gguf
@@ -117,6 +118,19 @@ def test_a_bad_request_is_refused_before_any_work(hermes, request_, message):
         hermes.stream_chat(ASK, **request_)
 
 
+@pytest.mark.parametrize(
+    ("messages", "tools"),
+    [
+        ([{"role": "user", "content": [{"type": "text", "text": "word " * 10**5}]}], None),
+        ([{"role": "user", "content": "word " * 1000}] * 100, None),
+        (ASK, [{"name": "f", "parameters": {}}, {"name": "word_" * 10**5}]),
+    ],
+)
+def test_a_chat_far_past_the_context_is_refused_without_tokenizing_it_all(hermes, messages, tools):
+    with pytest.raises(SkerryError, match=rf"has about \d+ tokens, and the context holds {hermes.context}"):
+        hermes.stream_chat(messages, tools)
+
+
 def test_what_cannot_be_enforced_or_read_is_refused(folder):
     with pytest.raises(SkerryError, match="does not know how"):
         turn_of("{{ tools }}", tool_choice="required")
@@ -197,6 +211,34 @@ def test_what_each_choice_allows(walker, name):
     if name != "Harmony":
         turn = turn_of(source, "<think>\n", tool_choice="required")
         assert walker.allows(turn, f"Hm.\n</think>\n\n{one}") and not walker.allows(turn, one)
+
+
+def test_what_openai_lets_a_request_leave_out(walker):
+    turn = turn_of(TEMPLATES["Mistral"], tool_choice={"name": "find_all"})  # it has no parameters
+    assert walker.allows(turn, "[TOOL_CALLS]find_all[ARGS]{}")
+    assert not walker.allows(turn, '[TOOL_CALLS]find_all[ARGS]{"a":1}')
+    turn = turn_of("", tools=None, response_format={"type": "json_schema", "json_schema": {"name": "any"}})
+    assert walker.allows(turn, '{"a":1}') and not walker.allows(turn, "a")
+
+
+def test_a_schema_costs_no_more_than_its_size():
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}] * 300 + [{"enum": list("abc")}]}
+    assert sorted(each["const"] for each in branches(loop, {"$defs": {"loop": loop}})) == list("abc")
+    tool = {"name": "f", "parameters": {"properties": {f"p{at}": {"minimum": at} for at in range(300)}}}
+    grammar = turn_grammar(turn_of(TEMPLATES["Qwen XML"], tools=[tool], tool_choice="required"))
+    assert len(grammar) < 20 * len(json.dumps(tool))
+
+
+@pytest.mark.parametrize("name", ["Mistral", "Qwen XML"])
+def test_a_chain_of_references_cannot_overflow_the_stack(walker, name):
+    def constrain(links):
+        definitions = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(links)} | {f"d{links}": {}}
+        tool = {"name": "f", "parameters": {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": definitions}}
+        walker.guide.constraint(turn_grammar(turn_of(TEMPLATES[name], tools=[tool], tool_choice="required")))
+
+    constrain(150)
+    with pytest.raises(SkerryError, match="levels deep"):
+        constrain(5000)
 
 
 def test_json_may_be_compact_or_indented_but_not_padded_for_ever(walker):

@@ -9,6 +9,7 @@ from skerry.text.chat.formats import call_format
 from skerry.text.chat.history import render_history
 from skerry.text.chat.turn import check_tools
 from tests.chat.samples import ASK, CALLS, SINGLE, TEMPLATES, TOOLS, exchange, loaded, parse, turn_of
+from tests.text.support import real_templates
 
 # Each real template's format, and the tokens round an assistant's turn.
 CHATML = ("<|im_start|>assistant\n", "<|im_end|>")
@@ -30,6 +31,13 @@ REAL = {
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": ("DeepSeek V3", *DEEPSEEK),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("DeepSeek V3", *DEEPSEEK),
     "deepseek-ai-DeepSeek-V3.1": ("DeepSeek V3.1", *DEEPSEEK),
+    "deepseek-ai-DeepSeek-V3.2": ("DeepSeek V3.2", DEEPSEEK[0] + "</think>", DEEPSEEK[1]),
+    "deepseek-ai-DeepSeek-V4": ("DeepSeek V4", DEEPSEEK[0] + "</think>", DEEPSEEK[1]),
+    "Apriel-1.6-15b-Thinker-fixed": ("Apriel", "<|begin_assistant|>", "<|end|>"),
+    "unsloth-Apriel-1.5": ("Apriel", "<|assistant|>", "<|end|>"),
+    "GigaChat3.1-10B-A1.8B": ("GigaChat 3.1", "assistant<|role_sep|>", "<|message_sep|>"),
+    "meetkai-functionary-medium-v3.1": ("Functionary 3.1", LLAMA[1], "<|eom_id|>"),
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": ("Hermes", *CHATML),
     "moonshotai-Kimi-K2": KIMI,
     "Kimi-K2-Instruct": KIMI,
     "Kimi-K2-Thinking": KIMI,
@@ -60,7 +68,7 @@ def renderer(source):
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_templates(llama_cpp, name):
-    source = (llama_cpp / "src" / "models" / "templates" / f"{name}.jinja").read_text("utf-8")
+    source = real_templates(llama_cpp)[name]
     (form, start, end), render = REAL[name], renderer(source)
     assert call_format(source).name == form
     arguments = CALLS[0][1] | {"note": 'a "b"\n</tool_call> 東京'}
@@ -76,6 +84,10 @@ def test_real_templates(llama_cpp, name):
 
     prompt = render([*RULES, *exchange(made, content="Looking.", reasoning_content="Hm.")], TOOLS)
     assert [prompt.count(f"Rule{at}") for at in range(3)] == [1, 1, 1]
+
+    turn, result = exchange(made[:1])
+    turn["tool_calls"][0]["function"]["arguments"] = '{"note": "Unfinish'
+    assert "Unfinish" in render([*ASK, turn, result], TOOLS)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +120,10 @@ def test_results_follow_their_calls_with_ids_that_the_template_takes(mark, patte
     ]
 
 
-def test_a_template_for_one_call_a_turn_gets_several_turns():
-    prompt = renderer(TEMPLATES["Harmony"])([*ASK, *exchange(CALLS)])
+@pytest.mark.parametrize("same_ids", [False, True])
+def test_a_template_for_one_call_a_turn_gets_several_turns(same_ids):
+    messages = json.loads(json.dumps(exchange(CALLS)).replace("call_1", "call_0" if same_ids else "call_1"))
+    prompt = renderer(TEMPLATES["Harmony"])([*ASK, *messages])
     assert re.findall(r"to=functions\.\w+|Result\d", prompt) == [
         *("to=functions.find", "Result0"),
         *("to=functions.find_all", "Result1"),
@@ -122,6 +136,22 @@ def test_tools_and_calls_that_a_template_leaves_out_are_written_for_it():
         render([*ASK, *exchange([("find", {"count": 1})])], TOOLS).replace("<|tool_call|>", "@").split("|")[:4]
     )
     assert '"find_all"' in system and turn == '@[{"name": "find", "arguments": {"count": 1}}]'
+
+
+def test_openais_refusals_and_older_function_calls_are_not_dropped():
+    messages = [
+        {"role": "assistant", "content": None, "refusal": "Refusal0"},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "Refusal1"}]},
+        {"role": "assistant", "content": None, "function_call": {"name": "find", "arguments": '{"code": "007"}'}},
+        {"role": "function", "name": "find", "content": "Result0"},
+    ]
+    prompt = renderer(TEMPLATES["Hermes"])([*ASK, *messages])
+    assert re.findall(r"Refusal\d|007|tool: Result0", prompt) == ["Refusal0", "Refusal1", "007", "tool: Result0"]
+
+
+def test_half_a_surrogate_pair_in_an_earlier_call_does_not_end_the_chat():
+    prompt = renderer(TEMPLATES["Qwen XML"])([*ASK, *exchange([("find", {"note": "a\ud83d"})])])
+    assert b"a\\ud83d" in prompt.encode()
 
 
 def test_a_template_may_queue_short_strings_in_a_list_of_its_own():

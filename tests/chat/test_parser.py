@@ -1,26 +1,15 @@
 import json
 import random
-from functools import cache
 from itertools import pairwise
 
 import pytest
 
-from skerry.text import ChatTemplate
-from skerry.text.chat.formats import CALL_FORMATS, call_format
-from skerry.text.chat.history import render_history
+from skerry.text.chat.formats import CALL_FORMATS, REASONING_FORMATS, call_format
 from skerry.text.chat.parser import TurnParser
-from tests.chat.samples import ASK, CALLS, SINGLE, TEMPLATES, TOOLS, exchange, loaded, parse, turn_of
+from skerry.text.chat.reader import Reader
+from tests.chat.samples import CALLS, SINGLE, TEMPLATES, loaded, parse, turn_of, written
 
 HERMES, HARMONY = turn_of(TEMPLATES["Hermes"]), turn_of(TEMPLATES["Harmony"])
-
-
-@cache
-def written(name):
-    """A turn with reasoning and calls, as the template spells it."""
-    template = ChatTemplate({"default": TEMPLATES[name]}, {})
-    turn = exchange(CALLS[:1] if name in SINGLE else CALLS, reasoning_content="Let me see.")
-    prompt, whole = (render_history(template, messages, TOOLS) for messages in (ASK, [*ASK, *turn]))
-    return whole.removeprefix(prompt).split("<|stop|>")[0]
 
 
 def test_every_format_has_a_sample_and_is_recognised():
@@ -36,21 +25,61 @@ def test_what_a_template_writes_parses_back(name):
     assert loaded(calls) == (CALLS[:1] if name in SINGLE else CALLS)
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_any_chunking_of_any_damaged_turn_gives_one_result(name):
-    chooser, turn, whole = random.Random(name), turn_of(TEMPLATES[name]), written(name)
-    for _ in range(60):
+def check_any_chunking(turn, whole):
+    chooser = random.Random(whole)
+    for _ in range(40):
         text = whole
         for _ in range(chooser.randrange(4)):
             at, source = chooser.randrange(len(text) + 1), chooser.randrange(len(whole))
-            pasted = chooser.choice(["", " ", "\n", whole[source : source + chooser.randrange(30)]])
+            pasted = chooser.choice(["", " ", "\n", " " * 250, whole[source : source + chooser.randrange(30)]])
             text = text[:at] + pasted + text[at + chooser.choice([0, 1, 9, 999]) :]
+        at = chooser.randrange(len(text) + 1)
+        text = text[:at] + chooser.choice(["", "☃"]) + text[at:]
         cuts = sorted(chooser.choices(range(len(text) + 1), k=chooser.randrange(40)))
         expected = parse(turn, text)
         assert parse(turn, *text) == expected, text
         assert parse(turn, *(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))) == expected, text
+        assert str(expected).count("☃") == text.count("☃"), text  # nothing is lost or doubled
         if not expected[3]:
             assert all(isinstance(arguments, dict) for _, arguments in loaded(expected[2])), text
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_any_chunking_of_any_damaged_turn_gives_one_result(name):
+    check_any_chunking(turn_of(TEMPLATES[name]), written(name))
+
+
+@pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.parametrize("form", [form for form in REASONING_FORMATS if form.signature != "<|channel|>"])
+def test_any_chunking_of_any_reasoning_gives_one_result(form, opened):
+    turn = turn_of(f"{form.signature} <tool_call>", form.opening * opened)
+    whole = f"{form.opening * (not opened)}\nHm < [\n{form.closing}\n{form.answer[0]}Yes <tool{form.answer[1]}"
+    assert parse(turn, *whole)[:2] == ("Hm < [", "Yes <tool")
+    check_any_chunking(turn, whole)
+
+
+LONG_TURNS = {
+    "a long argument": lambda whole, count: whole.replace("東京", "word, " * count),
+    "a long nested one": lambda whole, count: whole.replace("é", "word, " * count),
+    "white space": lambda whole, count: whole.replace("see.", "see." + "      " * count),
+    "calls that never end": lambda whole, count: (
+        whole + whole[whole.index("see.") + 4 : whole.index("007")].replace("code", "else") * (count // 10)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ["Hermes", "GLM-4.7", "DeepSeek V3.2", "Harmony"])
+@pytest.mark.parametrize("kind", LONG_TURNS)
+def test_the_text_is_read_in_linear_time(monkeypatch, name, kind):
+    looked_at, between = [], Reader.between
+    monkeypatch.setattr(Reader, "between", lambda *span: looked_at.append(text := between(*span)) or text)
+    work = []
+    for count in (300, 1200):
+        text = LONG_TURNS[kind](written(name), count)
+        parse(turn_of(TEMPLATES[name]), *(text[at : at + 3] for at in range(0, len(text), 3)))
+        work.append(sum(map(len, looked_at)))
+        looked_at.clear()
+    assert work[1] < 4.5 * work[0]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -126,6 +155,17 @@ def test_bare_values_are_typed_by_the_schema(schema, text, value):
     assert json.dumps(loaded(calls)) == json.dumps([("f", {"x": value})])
 
 
+def test_deepseeks_own_flag_types_a_value():
+    form = call_format(TEMPLATES["DeepSeek V3.2"])
+    call = ("find", {"count": "7", "code": 7, "else": "null", "more": None})  # not as the schema says
+    assert loaded(parse(turn_of(TEMPLATES[form.name]), *form.write([call]))[2]) == [call]
+
+
+def test_a_key_that_is_cut_off_comes_back_as_text():
+    start = f"<tool_call>find<arg_key>note</arg_key><arg_value>{'a' * 70}</arg_value>"
+    assert parse(turn_of(TEMPLATES["GLM-4.7"]), start + "<arg_key>cou")[1] == "<arg_key>cou"
+
+
 def test_the_prompt_may_open_or_close_the_reasoning():
     source, text = TEMPLATES["Hermes"], "Hm <tool_call>\n</think>\n\nYes </think>"
     assert parse(turn_of(source, "assistant: <think>\n"), *text)[:2] == ("Hm <tool_call>", "Yes </think>")
@@ -157,3 +197,6 @@ def test_harmonys_channels():
     call = " to=functions.find<|channel|>commentary json<|message|>{}"
     assert parse(HARMONY, *start, *preamble, *call) == ("Hm.", "Looking.", [("find", "{}")], False)
     assert parse(HARMONY, "No header")[1] == "No header"
+    assert parse(HARMONY, *start, *"No second header")[:2] == ("Hm.", "No second header")
+    assert parse(HARMONY, *start, *"<|channel|>final Yes, it is.")[1] == "<|channel|>final Yes, it is."
+    assert parse(HARMONY, *start, *"<|channel|>fin")[:2] == ("Hm.", "")

@@ -1,5 +1,6 @@
 """Reads tool calls in any of the formats, and gives their arguments as JSON text."""
 
+import io
 import json
 import re
 import secrets
@@ -7,9 +8,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from skerry.text.chat.deltas import ToolCallDelta
-from skerry.text.chat.formats import CallFormat, parts
+from skerry.text.chat.formats import CallFormat, Tags, parts
 from skerry.text.chat.reader import Malformed, Reader, Sink, Step, escaped
-from skerry.text.chat.schemas import Schema, fits, parameter_types
+from skerry.text.chat.schemas import JSON_TYPES, Schema, fits, parameter_types
 
 # A delta cannot be taken back. So a call is held until it is whole, and can still turn out to be text, unless its
 # arguments pass this many characters.
@@ -28,8 +29,9 @@ class CallReader:
         self.count = 0  # of calls begun
         self.broken = False  # whether one of them was never finished
         self._kept = 0  # where the text starts that no delta stands for
-        self._name = self._held = ""
+        self._name, self._held = "", io.StringIO(newline="")
         self._announced = self._known_only = False
+        self._unclosed = False  # whether a value has run to the end of the text, as any later one then would
 
     def section(self, trigger: str) -> Step[bool]:
         """Read a run of calls that starts with `trigger`, and say if there was one. Anything else is left unread.
@@ -51,7 +53,7 @@ class CallReader:
     def arguments_of(self, name: str) -> Step[bool]:
         """Read a call whose name came in a header."""
         self._kept, before = self._reader.at, self.count
-        self._name, self._held = name, ""
+        self._name, self._held = name, io.StringIO(newline="")
         try:
             yield from self._json_arguments()
             self._finish()
@@ -60,19 +62,18 @@ class CallReader:
         return self.count > before
 
     def _abandon(self) -> None:
-        if self._announced:
-            self.broken, self._announced = True, False
-        else:
-            self._reader.at = self._kept
+        self.broken |= self._announced
+        self._announced, self._reader.at = False, self._kept
 
     def _call(self) -> Step[None]:
         reader, pattern = self._reader, parts(self._form.call)
-        self._name = self._held = ""
+        self._name, self._held = "", io.StringIO(newline="")
         for slot, literal in zip(["", *pattern[1::2]], pattern[::2], strict=True):
             if slot == "$object":
                 yield from self._object()
             elif slot == "$arguments":
-                yield from self._parameters(literal.split()[0]) if self._form.parameter else self._json_arguments()
+                tags = self._form.tags
+                yield from self._parameters(tags, literal.split()[0]) if tags else self._json_arguments()
                 self._finish()
             elif slot:
                 yield from reader.run()
@@ -130,28 +131,38 @@ class CallReader:
             yield from self._reader.json(self._add)
             return
         inner = Reader()  # some models write the object inside a string, as OpenAI's API does
-        inner.text, inner.ended = (yield from self._string()).strip(), True
+        inner.extend((yield from self._string()).strip())
+        inner.ended = True
         pieces: list[str] = []
         yield from inner.json(pieces.append)
-        if pieces[0] != "{" or inner.at < len(inner.text):
+        if pieces[0] != "{" or inner.at < inner.length:
             raise Malformed
         self._add("".join(pieces))
 
-    def _parameters(self, call_end: str) -> Step[None]:
+    def _parameters(self, tags: Tags, call_end: str) -> Step[None]:
         reader = self._reader
-        opening, _, middle, _, closing = parts(self._form.parameter)
         self._add("{")
         comma = ""
         while not (yield from reader.sees(call_end)):
-            yield from reader.expect(opening)
+            yield from reader.expect(tags.opening)
             key = (yield from reader.run(_KEY)).strip()
-            yield from reader.expect(middle)
-            if middle.endswith("\n"):
+            types = yield from self._types(key, tags)
+            if tags.before_string.endswith("\n"):
                 yield from reader.take("\n")
             self._add(f'{comma}"{escaped(key)}": ')
             comma = ", "
-            yield from self._value(parameter_types(self._tools.get(self._name, {}), key), closing, (opening, call_end))
+            yield from self._value(types, tags.closing, (tags.opening, call_end))
         self._add("}")
+
+    def _types(self, key: str, tags: Tags) -> Step[set[str]]:
+        """Pass what stands between a key and its value. The value's types are as that says, or else the schema."""
+        if tags.before_string == tags.before_json:
+            yield from self._reader.expect(tags.before_string)
+            return parameter_types(self._tools.get(self._name, {}), key)
+        if (yield from self._reader.accept(tags.before_string)):
+            return {"string"}
+        yield from self._reader.expect(tags.before_json)
+        return set(JSON_TYPES) - {"string"}
 
     def _value(self, types: set[str], closing: str, followers: tuple[str, str]) -> Step[None]:
         reader, start = self._reader, self._reader.at
@@ -171,15 +182,11 @@ class CallReader:
             if fits("".join(pieces), types):
                 self._add("".join(pieces))
                 return
-        cut_off = reader.ended and reader.at == len(reader.text)
-        reader.at, pieces = resume, [reader.text[start:resume]]
-        try:
-            if cut_off and types and "string" not in types:
-                raise Malformed
-            yield from self._bare_text(closing, followers, pieces.append)
-        except Malformed:
-            reader.at = start
-            raise
+        cut_off = reader.ended and reader.at == reader.length
+        if self._unclosed or (cut_off and types and "string" not in types):
+            raise Malformed
+        reader.at, pieces = resume, [reader.between(start, resume)]
+        yield from self._bare_text(closing, followers, pieces.append)
         text = "".join(pieces)
         word = _PYTHON_WORDS.get(text.strip())
         self._add(word if word and types and fits(word, types) else f'"{escaped(text)}"')
@@ -193,20 +200,23 @@ class CallReader:
                 if (yield from reader.sees(follower)):
                     return
             sink(marker)
+        self._unclosed = True
         raise Malformed
 
     def _add(self, arguments: str) -> None:
-        if not self._announced:
-            self._held += arguments
-            if self._name and len(self._held) > HELD_CHARACTERS:
+        if self._announced:
+            self._kept = self._reader.at
+            if arguments:
+                self._sink(ToolCallDelta(self.count - 1, None, None, arguments))
+        else:
+            self._held.write(arguments)
+            if self._name and self._held.tell() > HELD_CHARACTERS:
                 self._announce()
-        elif arguments:
-            self._sink(ToolCallDelta(self.count - 1, None, None, arguments))
 
     def _announce(self) -> None:
         self._sink(ToolCallDelta(self.count, f"call_{secrets.token_hex(12)}", self._name, ""))
         self.count, self._announced = self.count + 1, True
-        self._add(self._held)
+        self._add(self._held.getvalue())
 
     def _finish(self) -> None:
         if not self._name:

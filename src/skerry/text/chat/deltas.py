@@ -1,7 +1,6 @@
 """The parts of an assistant's turn, as they arrive and whole."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -18,11 +17,10 @@ class ToolCall(NamedTuple):
     arguments: str  # a JSON object, unless the answer was cut off inside it
 
 
-@dataclass
-class Delta:
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+class Delta(NamedTuple):
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCallDelta]
 
 
 def join_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCall]:

@@ -6,7 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+
+class Tags(NamedTuple):
+    """The text round one argument: `opening`, its key, one of the middle two, its value, `closing`."""
+
+    opening: str
+    before_string: str
+    before_json: str
+    closing: str
 
 
 @dataclass(frozen=True)
@@ -14,7 +23,8 @@ class CallFormat:
     """A turn's calls are `opening`, each `call` with `separator` between, then `closing`.
 
     `$object` stands for a JSON object with the name and the arguments. `$arguments` is a JSON object too, unless
-    there is a `parameter` to spell each one. White space is as the model is taught it; the parser takes any.
+    there is a `parameter` to spell each one, in which `$string` is true or false by the value's type. White space is
+    as the model is taught it; the parser takes any.
     """
 
     name: str
@@ -40,6 +50,13 @@ class CallFormat:
     def spelled_call(self) -> str:
         return self.call.replace("$object", f'{{"name": "$name", "{self.arguments_key}": $arguments}}')
 
+    @property
+    def tags(self) -> Tags | None:
+        if not self.parameter:
+            return None
+        opening, middle, closing = re.split(r"\$key|\$value", self.parameter)
+        return Tags(opening, middle.replace("$string", "true"), middle.replace("$string", "false"), closing)
+
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         """Calls, each a name and its arguments, as the model would write them."""
         spelled = (
@@ -49,9 +66,12 @@ class CallFormat:
         return self.opening + self.separator.join(spelled) + self.closing
 
     def _write_arguments(self, arguments: Any) -> str:
-        if self.parameter and isinstance(arguments, Mapping):
-            spelling = Template(self.parameter)
-            return "".join(spelling.substitute(key=key, value=bare_value(value)) for key, value in arguments.items())
+        if (tags := self.tags) and isinstance(arguments, Mapping):
+            return "".join(
+                f"{tags.opening}{key}{tags.before_string if isinstance(value, str) else tags.before_json}"
+                f"{bare_value(value)}{tags.closing}"
+                for key, value in arguments.items()
+            )
         return bare_value(arguments)
 
 
@@ -110,6 +130,18 @@ CALL_FORMATS = (
         opening=_DEEPSEEK_OPENING,
         closing=_DEEPSEEK_CLOSING,
     ),
+    *(
+        CallFormat(
+            name,
+            ("｜DSML｜", f"{section}>"),
+            f"<｜DSML｜{section}>",
+            '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n',
+            opening=f"<｜DSML｜{section}>\n",
+            closing=f"</｜DSML｜{section}>",
+            parameter='<｜DSML｜parameter name="$key" string="$string">$value</｜DSML｜parameter>\n',
+        )
+        for name, section in (("DeepSeek V3.2", "function_calls"), ("DeepSeek V4", "tool_calls"))
+    ),
     CallFormat(
         "MiniMax-M2",
         ("<minimax:tool_call>", "<parameter name="),
@@ -152,6 +184,16 @@ CALL_FORMATS = (
         separator=", ",
         closing="]",
     ),
+    CallFormat(
+        "Apriel",
+        ("<tool_calls>[",),
+        "<tool_calls>",
+        "$object",
+        opening="<tool_calls>[",
+        separator=", ",
+        closing="]</tool_calls>",
+    ),
+    CallFormat("GigaChat 3.1", ("<|function_call|>",), "<|function_call|>", "<|function_call|>$object", parallel=False),
     CallFormat("Hermes", ("<tool_call>",), "<tool_call>", "<tool_call>\n$object\n</tool_call>", separator="\n"),
     CallFormat(
         "Mistral with ids",
@@ -176,6 +218,9 @@ CALL_FORMATS = (
         separator=", ",
         closing="]",
         ids="nine characters",
+    ),
+    CallFormat(
+        "Functionary 3.1", ("<|start_header_id|>", "<function="), "<function=", "<function=$name>$arguments</function>"
     ),
     CallFormat(
         "Llama 3",

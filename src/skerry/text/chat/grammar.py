@@ -10,9 +10,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from skerry.errors import SkerryError
-from skerry.text.chat.formats import HARMONY_FINAL, HARMONY_NEXT, CallFormat, bare_value, parts
-from skerry.text.chat.schemas import Schema, branches, resolve
+from skerry.text.chat.formats import HARMONY_FINAL, HARMONY_NEXT, CallFormat, Tags, bare_value, parts
+from skerry.text.chat.schemas import Schema, branches, reference_depth, resolve
 from skerry.text.chat.turn import Turn
+
+MAX_REFERENCE_DEPTH = 2**10  # llguidance follows references on the stack, and overflowing that ends the process
+MAX_PATTERN_CHARACTERS = 2**12
 
 _ANY = "/(?s:.*)/"
 _SPACE = r"/\s*/"
@@ -56,6 +59,11 @@ class _Grammar:
         return self._rule(" ".join(map(_quoted, text))) if text else ""
 
     def _json(self, schema: Schema) -> str:
+        if reference_depth(schema) > MAX_REFERENCE_DEPTH:
+            raise SkerryError(
+                f"The JSON schema cannot be enforced (its references could lead more than {MAX_REFERENCE_DEPTH:,} "
+                "levels deep). Leave out the definitions that it does not need."
+            )
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}")
 
     def _reasoning(self) -> str:
@@ -104,20 +112,18 @@ class _Grammar:
 
     def _after_name(self, form: CallFormat, pattern: str, name: str) -> str:
         schema = self._turn.tools[name] if name in self._turn.strict else None
-        if form.parameter:
-            arguments = self._any_parameters(form) if schema is None else self._parameters(form, name, schema)
+        if tags := form.tags:
+            arguments = self._any_parameters(tags) if schema is None else self._parameters(tags, name, schema)
         else:
             arguments = self._json((schema or {}) | {"type": "object"})
         slots = {"$arguments": arguments, "$id": _IDS.get(form.ids, "")}
         return " ".join(slots[part] if part in slots else self._fixed(part) for part in parts(pattern))
 
-    def _any_parameters(self, form: CallFormat) -> str:
-        opening, _, middle, _, closing = parts(form.parameter)
-        value = self._bare_value([_ANY], closing)
-        return rf'({self._fixed(opening)} /[^<>"\n]+/ {self._fixed(middle)} {value})*'
+    def _any_parameters(self, tags: Tags) -> str:
+        middle = " | ".join(map(self._fixed, dict.fromkeys((tags.before_string, tags.before_json))))
+        return rf'({self._fixed(tags.opening)} /[^<>"\n]+/ ({middle}) {self._bare_value([_ANY], tags.closing)})*'
 
-    def _parameters(self, form: CallFormat, name: str, root: Schema) -> str:
-        opening, _, middle, _, closing = parts(form.parameter)
+    def _parameters(self, tags: Tags, name: str, root: Schema) -> str:
         schema = resolve(root, root)
         _refuse(name, schema.keys() & _ACROSS_PARAMETERS)
         properties, required = schema.get("properties", {}), schema.get("required", [])
@@ -128,25 +134,25 @@ class _Grammar:
         for key, own in (properties | others).items():
             _refuse(name, [f"a parameter named {key!r}"] if re.search(r'[<>"\n]|^\s|\s$', key) else [])
             if own is not False or key in required:
-                value = self._value(name, own, root, closing)
-                rule = f"({self._fixed(opening)} {self._fixed(key)} {self._fixed(middle)} {value})"
+                rule = f"({self._fixed(tags.opening)} {self._fixed(key)} {self._value(name, own, root, tags)})"
                 rules.append(rule if key in required else f"{rule}?")
         return " ".join(rules)
 
-    def _value(self, name: str, schema: Any, root: Schema, closing: str) -> str:
-        """Strings are written bare, and everything else as JSON."""
+    def _value(self, name: str, schema: Any, root: Schema, tags: Tags) -> str:
+        """All that follows a key. Strings are written bare, and everything else as JSON."""
         options = branches(schema, root)
         if not any(option.get("type") == "string" for option in options):
             # Under a key of its own, the whole schema is still there for references to reach.
-            whole = _moved({"allOf": [schema], "$defs": {"root": root}})
-            return f"{self._json(whole)} {self._fixed(closing)}"
-        texts = []
+            whole = {"allOf": [schema], "$defs": {"root": root} if '"$ref"' in json.dumps(schema) else {}}
+            return f"{self._fixed(tags.before_json)} {self._json(_moved(whole))} {self._fixed(tags.closing)}"
+        texts: dict[str, list[str]] = {}  # by what stands before them
         for option in options:
             if option.get("type") == "string":
-                texts.append(_string(name, option))
+                texts.setdefault(tags.before_string, []).append(_string(name, option))
             elif "const" in option or option.get("type") == "null":
-                texts.append(_quoted(bare_value(option.get("const"))))
-        return self._bare_value(texts, closing)
+                texts.setdefault(tags.before_json, []).append(_quoted(bare_value(option.get("const"))))
+        ways = (f"{self._fixed(middle)} {self._bare_value(values, tags.closing)}" for middle, values in texts.items())
+        return f"({' | '.join(ways)})"
 
     def _bare_value(self, texts: list[str], closing: str) -> str:
         value = f"({' | '.join(texts)}) & {_without(closing.strip())}"
@@ -161,6 +167,7 @@ def _string(name: str, schema: Schema) -> str:
     if "const" in schema:
         text += f" & {_quoted(schema['const'])}"
     if (pattern := schema.get("pattern")) is not None:
+        _refuse(name, ["so long a pattern"] if len(str(pattern)) > MAX_PATTERN_CHARACTERS else [])
         # A schema's pattern is searched for, and a lexeme's must match whole.
         start, body, end = re.fullmatch(r"(?s)(\^?)(.*?)((?<!\\)\$)?", str(pattern)).groups()  # type: ignore[union-attr]
         body = re.sub(r"(?s)\\.|[/\n]", lambda at: {"/": r"\/", "\n": r"\n", r"\d": "[0-9]"}.get(at[0], at[0]), body)

@@ -53,7 +53,7 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, ends: list[int]) -> None:
-        self._pipeline = tokenizer.pipeline
+        self._encode = tokenizer.encode_bare
         self.eos_token_id = ends[0]
         self.tokens = [tokenizer.spell(token) for token in range(vocabulary)]
         controls = {token for spelling, token in tokenizer.control_tokens.items() if not is_marker(spelling)}
@@ -64,7 +64,7 @@ class _Vocabulary:
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens of text that a grammar leaves no choice about."""
-        ids: list[int] = self._pipeline.encode(text.decode(errors="replace"), add_special_tokens=False).ids
+        ids = self._encode(text.decode(errors="replace"))
         usable = (token for token in ids if token < len(self.tokens) and token not in self._special)
         if b"".join(self.tokens[token] for token in usable) == text:
             return ids

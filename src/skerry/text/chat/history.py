@@ -11,7 +11,7 @@ from typing import Any
 from skerry.errors import SkerryError
 from skerry.text.chat.formats import CallFormat, call_format
 from skerry.text.messages import Message, Shield, function_of
-from skerry.text.template import ChatTemplate, Conversation, ToolsIgnored
+from skerry.text.template import ChatTemplate, Conversation, TemplateFailure, ToolsIgnored
 
 _INSTRUCTING = ("system", "developer")
 _PROBE = "skerry_probe_{}_"
@@ -84,7 +84,7 @@ def _shows_calls(template: ChatTemplate, given: Conversation) -> bool:
 
 
 def _shows(template: ChatTemplate, given: Conversation, marks: list[str]) -> bool:
-    with suppress(SkerryError):
+    with suppress(TemplateFailure):
         prompt = template.fill(given, check_tools=False)
         return all(mark in prompt for mark in marks)
     return False
@@ -98,41 +98,52 @@ def _in_call_order(messages: list[Message], form: CallFormat | None) -> list[Mes
     """Results get their call's name and order, since many templates show no ids. Ids get the form that is needed."""
     history: list[Message] = []
     calls: list[Message] = []  # of the latest turn that had any
-    given_ids: list[Any] = []
+    given_ids: list[str] = []
     count = 0
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        run = list(group)
-        if not are_results:
-            for message in run:
-                if "tool_calls" in message:
-                    given_ids = [call.get("id") for call in message["tool_calls"]]
-                    calls = [_call(call, count + at, form) for at, call in enumerate(message["tool_calls"])]
-                    count += len(calls)
-                    message = message | {"tool_calls": calls}
-                history.append(message)
+        if are_results:
+            history += _matched(list(group), calls, given_ids)
             continue
-        placed = []
-        for at, result in enumerate(run):
-            own = result.get("tool_call_id")
-            if own is not None and given_ids[at : at + 1] != [own]:
-                at = given_ids.index(own) if own in given_ids else len(calls)
-            if at < len(calls):
-                result = result | {"name": calls[at]["function"].get("name"), "tool_call_id": calls[at]["id"]}
-            placed.append((at, result))
-        history += [result for _, result in sorted(placed, key=lambda pair: pair[0])]
+        for message in group:
+            if "tool_calls" in message:
+                given_ids = [str(call.get("id") or "") for call in message["tool_calls"]]
+                distinct = len(set(given_ids) - {""}) == len(given_ids)
+                calls = [
+                    _call(call, given_ids[at] if distinct else "", count + at, form)
+                    for at, call in enumerate(message["tool_calls"])
+                ]
+                count += len(calls)
+                message = message | {"tool_calls": calls}
+            history.append(message)
     return history
 
 
-def _call(given: Message, number: int, form: CallFormat | None) -> Message:
+def _matched(results: list[Message], calls: list[Message], given_ids: list[str]) -> list[Message]:
+    """A result belongs to the call with its id, or with no id to the one in its place. Any others come last."""
+    places = {own: at for at, own in enumerate(given_ids)}
+    placed = []
+    for at, result in enumerate(results):
+        own = str(result.get("tool_call_id") or "")
+        if own and given_ids[at : at + 1] != [own]:
+            at = places.get(own, len(calls))
+        if at < len(calls):
+            result = result | {"name": calls[at]["function"]["name"], "tool_call_id": calls[at]["id"]}
+        placed.append((at, result))
+    return [result for _, result in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _call(given: Message, given_id: str, number: int, form: CallFormat | None) -> Message:
     function = {key: value for key, value in function_of(given).items() if value is not None}
     if not isinstance(function.get("name"), str):
         raise SkerryError(
             'An earlier tool call has no name. Give each as {"function": {"name": ..., "arguments": ...}}.'
         )
-    function.setdefault("arguments", {})
-    own = str(given.get("id") or f"call_{number}")
+    if not isinstance(function.setdefault("arguments", {}), dict) and form and form.parameter:
+        # A call that was cut off. These templates fail on it, or leave it out, unless it is a mapping.
+        function["arguments"] = {"arguments": function["arguments"]}
+    own = given_id or f"call_{number}"
     if form and form.ids == "numbered":
-        own = f"functions.{function.get('name')}:{number}"
+        own = f"functions.{function['name']}:{number}"
     elif form and form.ids == "nine characters" and not re.fullmatch("[A-Za-z0-9]{9}", own):
         own = hashlib.sha256(own.encode(errors="replace")).hexdigest()[:9]
     return {"id": own, "type": "function", "function": function}
@@ -140,17 +151,16 @@ def _call(given: Message, number: int, form: CallFormat | None) -> Message:
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     """A turn with several calls becomes several turns, each followed by its result."""
-    waiting: list[Message] = []
+    waiting: dict[str, Message] = {}
     for message in messages:
-        while waiting and (
-            message["role"] != "tool" or any(call["id"] == message.get("tool_call_id") for call in waiting)
-        ):
-            yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]}
+        while waiting and (message["role"] != "tool" or str(message.get("tool_call_id")) in waiting):
+            yield {"role": "assistant", "content": "", "tool_calls": [waiting.popitem()[1]]}
         if "tool_calls" in message:
-            first, *waiting = message["tool_calls"]
+            first, *rest = message["tool_calls"]
+            waiting = {call["id"]: call for call in reversed(rest)}  # popitem takes from the end
             message = message | {"tool_calls": [first]}
         yield message
-    for call in waiting:
+    for call in reversed(waiting.values()):
         yield {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
@@ -164,7 +174,7 @@ def _thinking_or_content(message: Message) -> Message:
 def _calls_as_content(message: Message, form: CallFormat) -> Message:
     if "tool_calls" not in message:
         return message
-    calls = [(call["function"].get("name"), call["function"]["arguments"]) for call in message["tool_calls"]]
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": message.get("content", "") + form.write(calls)}
 

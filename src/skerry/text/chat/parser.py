@@ -1,6 +1,7 @@
 """Splits an assistant's turn into reasoning, text and tool calls while it is being written."""
 
 import re
+from itertools import groupby
 
 from skerry.text.chat.calls import CallReader
 from skerry.text.chat.deltas import Delta, ToolCallDelta
@@ -9,16 +10,23 @@ from skerry.text.chat.reader import Reader, Sink, Step
 from skerry.text.chat.turn import Turn
 
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:/-]+)")
+_HEADER_FIELD = re.compile(r"(<\|\w+\|>\s*[!-;=-~]{0,16}|to=[\w.:/-]*)")
+_CONTENT_TYPE = re.compile(r"[!-~]{0,16}")  # such as "json", which may stand in a header with no marker
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
 
 class TurnParser:
     """`feed` each part of the turn but the last, which goes to `finish`."""
 
     def __init__(self, turn: Turn) -> None:
-        self._turn, self._reader, self._delta = turn, Reader(), Delta()
+        self._turn, self._reader = turn, Reader()
+        # What has become certain since the last delta.
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._call_parts: list[ToolCallDelta] = []
         self._calls: CallReader | None = None
         if turn.calls and turn.choice != "none":
-            self._calls = CallReader(self._reader, turn.calls, turn.tools, self._add_call)
+            self._calls = CallReader(self._reader, turn.calls, turn.tools, self._call_parts.append)
         self._steps = self._messages() if turn.calls and turn.calls.channels else self._plain_turn()
 
     @property
@@ -32,9 +40,11 @@ class TurnParser:
 
     def feed(self, text: str) -> Delta:
         """What this text makes certain."""
-        self._reader.text += text
+        self._reader.extend(text)
         next(self._steps, None)
-        delta, self._delta = self._delta, Delta()
+        delta = Delta("".join(self._text), "".join(self._reasoning), _joined(self._call_parts))
+        for parts in (self._text, self._reasoning, self._call_parts):
+            parts.clear()
         return delta
 
     def finish(self, text: str) -> Delta:
@@ -45,14 +55,14 @@ class TurnParser:
         reader, reasoning, ends = self._reader, self._turn.reasoning, []
         if reasoning and ((yield from reader.accept(reasoning.opening)) or self._turn.reasoning_open):
             yield from reader.run()
-            yield from reader.until([reasoning.closing], self._add_reasoning, trim=True)
+            yield from reader.until([reasoning.closing], self._reasoning.append, trim=True)
             yield from reader.accept(reasoning.closing)
             if reasoning.answer[0] and (yield from reader.accept(reasoning.answer[0])):
                 ends.append(reasoning.answer[1])
             yield from reader.run()
         if self._calls and self._turn.calls:
             yield from self._text_and_calls(self._calls, self._turn.calls, ends)
-        while marker := (yield from reader.until(ends, self._add_text)):
+        while marker := (yield from reader.until(ends, self._text.append)):
             reader.at += len(marker)
 
     def _text_and_calls(self, calls: CallReader, form: CallFormat, ends: list[str]) -> Step[None]:
@@ -62,54 +72,60 @@ class TurnParser:
                 return  # a JSON answer, whose strings may spell anything
         elif form.bare and (yield from calls.section("")):
             yield from reader.run()
-        while (found := (yield from reader.until(form.triggers + ends, self._add_text, trim=True))) in form.triggers:
+        while (found := (yield from reader.until(form.triggers + ends, self._text.append, trim=True))) in form.triggers:
             if not (yield from calls.section(found)):
-                self._add_text((yield from reader.run()) + found)
+                self._text.append((yield from reader.run()) + found)
                 reader.at += len(found)
             elif not calls.broken:
                 yield from reader.run()
 
     def _messages(self) -> Step[None]:
         """Harmony: each message has a header that names its channel and, for a call, its recipient."""
-        reader, spoken = self._reader, set()
+        reader = self._reader
+        text, reasoning = self._text.append, self._reasoning.append
+        spoken: list[Sink] = []
         while (yield from reader.peek()):
-            start, header = reader.at, list[str]()
-            yield from reader.accept(HARMONY_NEXT)
-            if (yield from reader.sees("<|channel|>")) or (yield from reader.sees("to=")):
-                yield from reader.until(["<|message|>"], header.append)
-            if not (yield from reader.take("<|message|>")):
-                if header or reader.at > start:
-                    return  # cut off before it said anything
-                yield from reader.until([], self._add_text)
-                return
-            recipient = _RECIPIENT.search("".join(header))
-            sink = self._add_reasoning if "<|channel|>analysis" in "".join(header) else self._add_text
-            if recipient and self._calls:
-                sink = self._add_text
+            start = reader.at
+            header = yield from self._header()
+            sink = reasoning if "<|channel|>analysis" in header else text
+            if (recipient := _RECIPIENT.search(header)) and self._calls:
+                sink = text
                 if not (yield from self._calls.arguments_of(recipient[1])):
-                    sink(reader.text[start : reader.at])
-            elif sink in spoken:
+                    sink(reader.between(start, reader.at))
+            elif sink in spoken and (yield from reader.peek()):
                 sink("\n\n")
-            spoken.add(sink)
+            if sink not in spoken:
+                spoken.append(sink)
             yield from self._message_body(sink)
+
+    def _header(self) -> Step[str]:
+        """Pass a message's header. Prose in its place is left unread, and one that is cut off says nothing."""
+        reader, fields = self._reader, list[str]()
+        yield from reader.accept(HARMONY_NEXT)
+        start = reader.at
+        if (yield from reader.sees("<|channel|>")) or (yield from reader.sees("to=")):
+            yield from reader.until(["<|message|>", *_MESSAGE_ENDS], fields.append)
+        header = "".join(fields)
+        if _CONTENT_TYPE.fullmatch(_HEADER_FIELD.sub("", header).strip()):
+            if (yield from reader.take("<|message|>")):
+                return header
+            if not (yield from reader.peek()):
+                return ""
+        reader.at = start
+        return ""
 
     def _message_body(self, sink: Sink) -> Step[None]:
         reader = self._reader
-        while marker := (yield from reader.until(["<|end|>", "<|call|>", "<|return|>"], sink)):
+        while marker := (yield from reader.until(_MESSAGE_ENDS, sink)):
             reader.at += len(marker)
             if not (yield from reader.peek()) or (yield from reader.sees("<|start|>")):
                 return
             sink(marker)
 
-    def _add_text(self, text: str) -> None:
-        self._delta.text += text
 
-    def _add_reasoning(self, text: str) -> None:
-        self._delta.reasoning += text
-
-    def _add_call(self, delta: ToolCallDelta) -> None:
-        calls = self._delta.tool_calls
-        if calls and calls[-1].index == delta.index and calls[-1].id is None:
-            calls[-1] = calls[-1]._replace(arguments=calls[-1].arguments + delta.arguments)
-        else:
-            calls.append(delta)
+def _joined(parts: list[ToolCallDelta]) -> list[ToolCallDelta]:
+    """Each run of a call's arguments as one delta. The one that names the call stays apart."""
+    return [
+        ToolCallDelta(*head, "".join(part.arguments for part in run))
+        for head, run in groupby(parts, lambda part: (part.index, part.id, part.name))
+    ]

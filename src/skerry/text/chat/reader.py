@@ -4,6 +4,7 @@ A step is a generator that yields whenever it cannot decide without more text. S
 one for a whole text, and its result cannot depend on how the text was cut up.
 """
 
+import io
 import json
 import re
 from collections.abc import Callable, Generator, Sequence
@@ -20,6 +21,7 @@ _JSON_WORD = re.compile(r"[\w.+-]*")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _JSON_ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _DEEPEST = 100
+_WINDOW = 256  # characters looked at in one go, so that no step copies all the rest. Longer than any marker
 
 
 class Malformed(Exception):
@@ -27,19 +29,30 @@ class Malformed(Exception):
 
 
 class Reader:
+    """`at` is the position in the text. A step may set it back."""
+
     def __init__(self) -> None:
-        self.text, self.at, self.ended = "", 0, False
+        self._text = io.StringIO(newline="")  # unlike a str, it grows without being copied
+        self.at, self.length, self.ended = 0, 0, False
+
+    def extend(self, text: str) -> None:
+        self._text.seek(self.length)
+        self.length += self._text.write(text)
+
+    def between(self, start: int, end: int) -> str:
+        self._text.seek(start)
+        return self._text.read(end - start)
 
     def peek(self, count: int = 1) -> Step[str]:
         """The next characters, or fewer at the end."""
-        while len(self.text) < self.at + count and not self.ended:
+        while self.length < self.at + count and not self.ended:
             yield
-        return self.text[self.at : self.at + count]
+        return self.between(self.at, self.at + count)
 
     def take(self, literal: str) -> Step[bool]:
         """Pass `literal` if it comes next."""
-        while not self.text.startswith(literal, self.at):
-            if self.ended or not literal.startswith(self.text[self.at : self.at + len(literal)]):
+        while (coming := self.between(self.at, self.at + len(literal))) != literal:
+            if self.ended or not literal.startswith(coming):
                 return False
             yield
         self.at += len(literal)
@@ -48,13 +61,13 @@ class Reader:
     def run(self, characters: re.Pattern[str] = _SPACE, sink: Sink = len) -> Step[str]:
         """Pass a run of one class of characters."""
         start = self.at
-        while True:
-            if (found := characters.match(self.text, self.at)) and found[0]:
-                self.at = found.end()
-                sink(found[0])
-            if self.at < len(self.text) or self.ended:
-                return self.text[start : self.at]
-            yield
+        while (yield from self.peek()):
+            found = characters.match(self.between(self.at, self.at + _WINDOW))
+            if not found or not found[0]:
+                break
+            self.at += found.end()
+            sink(found[0])
+        return self.between(start, self.at)
 
     def accept(self, literal: str) -> Step[bool]:
         """`take`, with any white space or none before each of the literal's words and markers."""
@@ -81,18 +94,24 @@ class Reader:
 
         With `trim`, nor is the white space before it.
         """
+        searched = self.at
         while True:
-            rest = self.text[self.at :]
-            end, found = min(((rest.find(mark), mark) for mark in markers if mark in rest), default=(len(rest), ""))
-            if not self.ended and (doubt := _first_unfinished(rest, markers)) < end:
+            window = self.between(searched, searched + _WINDOW)
+            caught_up = searched + len(window) == self.length
+            last = caught_up and self.ended
+            end, found = min(((window.find(m), m) for m in markers if m in window), default=(len(window), ""))
+            if not last and (doubt := _first_unfinished(window, markers)) < end:
                 end, found = doubt, ""
-            if trim and (found or not self.ended):
-                end = len(rest[:end].rstrip())
-            self.at += end
-            sink(rest[:end])
-            if found or self.ended:
+            trimmed = trim and (found or not last)
+            certain = len(window[:end].rstrip()) if trimmed else end
+            if certain or not trimmed:
+                start, self.at = self.at, searched + certain
+                sink(self.between(start, self.at))
+            if found or last:
                 return found
-            yield
+            searched += end
+            if caught_up:
+                yield
 
     def json(self, sink: Sink, depth: int = 0) -> Step[None]:
         """Pass one JSON value. What `sink` has been given is always the start of a valid one."""

@@ -6,7 +6,7 @@ from typing import Any
 Schema = dict[str, Any]
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_MOST_BRANCHES = 1000
+JSON_TYPES = (*_TYPE_NAMES.values(), "null")
 
 
 def resolve(schema: Any, root: Schema) -> Schema:
@@ -32,17 +32,23 @@ def resolve(schema: Any, root: Schema) -> Schema:
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives that a schema allows, each with a `const`, one `type` or neither."""
     found, waiting = [], [schema]
-    for _ in range(_MOST_BRANCHES):
-        if not waiting:
-            break
+    opened: set[int] = set()  # references may lead to a list many times, or for ever
+    while waiting:
         branch = resolve(waiting.pop(), root)
-        if union := next((key for key in ("anyOf", "oneOf") if isinstance(branch.get(key), list)), None):
+        union = next((key for key in ("anyOf", "oneOf") if isinstance(branch.get(key), list)), None)
+        if union:
             members = branch.pop(union)
-            waiting += [branch | resolve(member, root) for member in members]
-        elif isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
-            found += [branch | {"const": value, "type": type_of(value)} for value in values]
-        elif isinstance(branch.get("type"), list):
-            waiting += [branch | {"type": name} for name in branch["type"]]
+            if id(members) not in opened:
+                opened.add(id(members))
+                waiting += [branch | resolve(member, root) for member in members]
+        elif "const" in branch:
+            found.append(branch | {"type": type_of(branch["const"])})
+        elif isinstance(values := branch.get("enum"), list):
+            if id(values) not in opened:
+                opened.add(id(values))
+                found += [branch | {"const": value, "type": type_of(value)} for value in values]
+        elif isinstance(names := branch.get("type"), list):
+            found += [branch | {"type": name} for name in JSON_TYPES if name in names]
         else:
             found.append(branch)
     return found
@@ -50,12 +56,28 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
 
 def parameter_types(parameters: Schema, key: str) -> set[str]:
     """The JSON types that a parameter may have. It is empty if the schema does not say."""
-    types = set()
-    for branch in branches(parameters, parameters):
-        if isinstance(properties := branch.get("properties", {}), dict):
-            schema = properties.get(key, branch.get("additionalProperties"))
-            types |= {name for each in branches(schema, parameters) if isinstance(name := each.get("type"), str)}
-    return types
+    schemas = [
+        properties.get(key, branch.get("additionalProperties"))
+        for branch in branches(parameters, parameters)
+        if isinstance(properties := branch.get("properties", {}), dict)
+    ]
+    return {name for each in branches({"anyOf": schemas}, parameters) if isinstance(name := each.get("type"), str)}
+
+
+def reference_depth(schema: Any) -> int:
+    """The most levels that a path through the references can go down, if it takes each of them once."""
+    depths: dict[tuple[int, str], int] = {}
+    waiting = [(schema, 0, 1)]
+    while waiting:
+        value, base, depth = waiting.pop()
+        if isinstance(value, dict):
+            if any(isinstance(value.get(key), str) for key in ("$id", "id")):
+                base = id(value)  # the same reference means something else below here
+            if isinstance(path := value.get("$ref"), str):
+                depths[base, path] = max(depth, depths.get((base, path), 0))
+        if isinstance(value, dict | list):
+            waiting += [(item, base, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+    return sum(depths.values())
 
 
 def type_of(value: Any) -> str:

@@ -50,7 +50,7 @@ def check_tools(tools: Any) -> list[dict[str, Any]] | None:
             raise SkerryError(f"Two tools are named {name!r}. Give each its own name.")
         function = {key: value for key, value in function.items() if value is not None}
         function.setdefault("description", "")
-        if not isinstance(function.setdefault("parameters", {"type": "object", "properties": {}}), dict):
+        if not isinstance(function.setdefault("parameters", _no_parameters()), dict):
             raise SkerryError(f"The parameters of the tool {name!r} must be a JSON schema of an object.")
         checked[name] = {"type": "function", "function": function}
     return list(checked.values()) or None
@@ -81,12 +81,21 @@ def plan_turn(
         calls,
         reasoning,
         reasoning is not None and end.endswith(reasoning.opening),
-        {name: functions[name]["parameters"] for name in allowed},
+        {name: _enforced(functions[name]["parameters"]) for name in allowed},
         frozenset(name for name in allowed if choice == "required" or functions[name].get("strict")),
         choice,
         parallel and not only,
         _answer_schema(plain_data(response_format, str)),
     )
+
+
+def _no_parameters() -> Schema:
+    return {"type": "object", "properties": {}}
+
+
+def _enforced(parameters: Schema) -> Schema:
+    """As a schema, a tool with no parameters would allow any."""
+    return parameters | {"additionalProperties": False} if parameters == _no_parameters() else parameters
 
 
 def _choice(given: Any, names: list[str]) -> tuple[Literal["none", "auto", "required"], str | None]:
@@ -113,7 +122,7 @@ def _answer_schema(given: Any) -> Schema | None:
     if kind == "json_object":
         return {"type": "object"}
     if kind == "json_schema" and isinstance(holder := given.get("json_schema"), dict):
-        schema = holder.get("schema")
+        schema = holder.get("schema", {"type": "object"})
         if isinstance(schema, dict):
             return schema
     raise SkerryError(
