@@ -1,12 +1,15 @@
 """`skerry serve` as a process."""
 
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 
 import httpx
+import pytest
 
 import skerry
 from tests.server.harness import HI
@@ -18,6 +21,14 @@ from skerry.backends.cpu.executor import CpuExecutor
 from skerry.cli import serving
 serving.Limits = lambda queue: limits.Limits(idle_step=0.2, last_words=0)
 CpuExecutor.run = lambda *_: threading.Event().wait()
+skerry.cli.main()
+"""
+SLOW = """
+import signal, time, skerry.cli
+from skerry.backends.cpu.executor import CpuExecutor
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+run = CpuExecutor.run
+CpuExecutor.run = lambda *given: (time.sleep(0.05), run(*given))[1]
 skerry.cli.main()
 """
 
@@ -51,6 +62,20 @@ def test_sigterm_lets_a_running_answer_finish_and_the_cache_persist(folder, mode
         assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
     with skerry.load(folder, persist_cache="64MiB") as later:
         assert later.generate(stream.request.tokens, max_tokens=1).cached_tokens >= 256
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a process there cannot be sent SIGINT")
+def test_a_second_ctrl_c_does_not_wait_for_a_running_answer(folder):
+    with launched(["-c", SLOW], folder) as (process, client):
+        body = {"prompt": "Hi", "stream": True, "max_tokens": 2000, "ignore_eos": True}
+        with client.stream("POST", "/v1/completions", json=body) as response:
+            lines = response.iter_lines()
+            process.send_signal(signal.SIGINT)
+            assert len(list(itertools.islice(lines, 10))) == 10  # the first lets it go on
+            process.send_signal(signal.SIGINT)
+            with pytest.raises(httpx.TransportError):
+                list(lines)
+        assert (process.communicate(timeout=60)[1].strip(), process.returncode) == ("", 130)
 
 
 def test_a_stalled_engine_ends_the_process_with_an_error(folder):

@@ -22,7 +22,7 @@ class Server(uvicorn.Server):
             http=impatient_protocol(service.limits.client_wait),
             ws="none",
             lifespan="off",
-            log_level="error",
+            log_level="critical",  # the gate logs faults, and uvicorn would complain of each answer that is cut short
             access_log=False,  # a query string may hold anything
             proxy_headers=False,
             server_header=False,

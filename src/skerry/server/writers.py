@@ -36,7 +36,7 @@ class Answer:
 
 
 class Writer(ABC):
-    """Turns one request's pieces into events. Once they have all been made, `whole` is the same answer as one body."""
+    """Turns one request's pieces into events. If they are not streamed, `whole` then gives the answer as one body."""
 
     def follow(self, model: Model, job: Job, streams: Sequence[Stream | ChatStream]) -> None:
         self.model, self.job = model, job

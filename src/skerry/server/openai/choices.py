@@ -15,14 +15,14 @@ from skerry.server.writers import Answer, Event, Writer, new_id
 from skerry.text.chat.deltas import join_calls
 
 
-class _ChoicesWriter(Writer):
+class ChoicesWriter(Writer):
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
 
-    def __init__(self, model_name: str, final_usage: bool, running_usage: bool) -> None:
+    def __init__(self, model_name: str, streamed: bool, final_usage: bool, running_usage: bool) -> None:
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model_name}
-        self._final_usage, self._running_usage = final_usage, running_usage
+        self._streamed, self._final_usage, self._running_usage = streamed, final_usage, running_usage
         self._pieces: defaultdict[int, list[Any]] = defaultdict(list)
         self._entries: defaultdict[int, list[Json]] = defaultdict(list)  # of log probabilities
 
@@ -41,9 +41,10 @@ class _ChoicesWriter(Writer):
 
     def events(self, answer: Answer, piece: Piece | ChatPiece) -> Iterator[Event]:
         entries, delta = self.logprobs(answer, piece), self._delta(piece)
-        self._pieces[answer.index].append(piece)
-        self._entries[answer.index] += entries
-        if entries or answer.finish_reason or any(delta.values()):
+        if not self._streamed:  # a stream keeps nothing, since log probabilities take kilobytes for each token
+            self._pieces[answer.index].append(piece)
+            self._entries[answer.index] += entries
+        elif entries or answer.finish_reason or any(delta.values()):
             yield self._chunk([self._choice(answer, delta, entries)])
 
     def heartbeat(self) -> Iterator[Event]:
@@ -85,7 +86,7 @@ class _ChoicesWriter(Writer):
         }
 
 
-class ChatWriter(_ChoicesWriter):
+class ChatWriter(ChoicesWriter):
     id_prefix, chunk_object, whole_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
 
     def opening(self) -> Iterator[Event]:
@@ -118,11 +119,11 @@ class ChatWriter(_ChoicesWriter):
         return {"content": entries, "refusal": None}
 
 
-class CompletionWriter(_ChoicesWriter):
+class CompletionWriter(ChoicesWriter):
     id_prefix, chunk_object, whole_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model_name: str, final_usage: bool, running_usage: bool) -> None:
-        super().__init__(model_name, final_usage, running_usage)
+    def __init__(self, model_name: str, streamed: bool, final_usage: bool, running_usage: bool) -> None:
+        super().__init__(model_name, streamed, final_usage, running_usage)
         self._characters: defaultdict[int, int] = defaultdict(int)
 
     def logprobs(self, answer: Answer, piece: Piece | ChatPiece) -> list[Json]:

@@ -10,7 +10,7 @@ from skerry.server.bodies import Body, Many, Shape, Stop, Stops
 from skerry.server.errors import Failure, not_text, unsupported
 from skerry.server.jobs import Chat, Job, Json
 from skerry.server.limits import MOST_ALTERNATIVES, MOST_CHOICES
-from skerry.server.openai.choices import ChatWriter, CompletionWriter
+from skerry.server.openai.choices import ChatWriter, ChoicesWriter, CompletionWriter
 
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -25,11 +25,17 @@ class StreamOptions(Shape):
 
 
 class ChoicesBody(Body):
+    writer_kind: ClassVar[type[ChoicesWriter]]
+
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: int | None = None
     stop: Stops | Stop | None = None
     logit_bias: dict[TokenId, float] = Field(default_factory=dict, fail_fast=True)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+    def writer(self, model_name: str) -> ChoicesWriter:
+        usage = self.stream_options
+        return self.writer_kind(model_name, self.stream, usage.include_usage, usage.continuous_usage_stats)
 
     def options(self, max_tokens: int | None, alternatives: int | None) -> GenerationOptions:
         options = self.sampling()
@@ -47,6 +53,7 @@ class AllowedTools(Shape):
 
 
 class ChatBody(ChoicesBody):
+    writer_kind = ChatWriter
     refused: ClassVar[Mapping[str, object]] = {
         **dict.fromkeys(("audio", "functions", "moderation")),
         "function_call": "none",
@@ -72,9 +79,6 @@ class ChatBody(ChoicesBody):
         chat = Chat(messages, tools or None, choice, self.response_format, self.parallel_tool_calls, variables)
         longest = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return Job([chat], self.options(longest, self.top_logprobs if self.logprobs else None), self.n)
-
-    def writer(self, model_name: str) -> ChatWriter:
-        return ChatWriter(model_name, self.stream_options.include_usage, self.stream_options.continuous_usage_stats)
 
     def _tools_and_choice(self) -> tuple[list[Json], str | Json | None]:
         """Hosted tools are left out."""
@@ -111,6 +115,7 @@ def _as_text(part: Any) -> Any:
 
 
 class CompletionBody(ChoicesBody):
+    writer_kind = CompletionWriter
     refused: ClassVar[Mapping[str, object]] = {"suffix": None, "response_format": {"type": "text"}, "tools": None}
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
@@ -120,7 +125,3 @@ class CompletionBody(ChoicesBody):
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if several else [self.prompt]
         return Job(prompts, self.options(self.max_tokens, self.logprobs), self.n, _COMPLETION_TOKENS)
-
-    def writer(self, model_name: str) -> CompletionWriter:
-        usage = self.stream_options
-        return CompletionWriter(model_name, usage.include_usage, usage.continuous_usage_stats)
