@@ -42,6 +42,7 @@ def test_a_disconnect_stops_within_a_step_and_the_retry_is_cached(served, model,
 def test_a_client_may_leave_at_any_moment(served, model, puppet, api, stream, caplog, monkeypatch):
     body = api.least | {"stream": stream, "max_output_tokens": 1900, **greedy(1900)}
     generated = model.statistics().generated_tokens
+    puppet.before_step = lambda _: time.sleep(0.002)  # so that no answer can end first
     for cut in (0, 9, -9, None):  # before the request, in its headers, in its body, and at its end
         served.post_and_hold(api.path, body, cut).close()
 
@@ -52,7 +53,6 @@ def test_a_client_may_leave_at_any_moment(served, model, puppet, api, stream, ca
             assert opening.wait(30)
         left.set()
 
-    puppet.before_step = lambda _: time.sleep(0.002)  # so that no answer can end first
     with served.post_and_hold(api.path, body):
         until(lambda: model.statistics().generated_tokens > generated + 5)
     served.check_unharmed()
@@ -161,16 +161,14 @@ def test_stopping_lets_running_answers_finish_and_waits_for_no_idle_client(model
     assert model.statistics().held_pages == 0
 
 
-def test_ten_times_the_queue_get_an_answer_or_a_429(served, puppet):
-    served.await_idle()
-    with ExitStack() as stack:
+def test_ten_times_the_queue_get_an_answer_or_a_429(model, puppet):
+    with Served(model, Limits(queue=8)) as served, ExitStack() as stack:
         with puppet.holding():
             body = {"messages": HI, "max_tokens": 2}
-            clients = [stack.enter_context(served.post_and_hold(CHAT, body)) for _ in range(320)]
-            assert clients.pop().recv(12) == b"HTTP/1.1 429"
-        statuses = Counter(client.recv(12)[-3:] for client in clients)
-    assert statuses == {b"200": 32, b"429": 287}
-    served.check_unharmed()
+            clients = [stack.enter_context(served.post_and_hold(CHAT, body)) for _ in range(80)]
+            until(lambda: 'status="429"} 72' in served.http.get("/metrics").text)
+        assert Counter(client.recv(12)[-3:] for client in clients) == {b"200": 8, b"429": 72}
+        served.check_unharmed()
 
 
 def test_unfinished_headers_are_dropped_and_a_slow_answer_is_not(model, puppet):
