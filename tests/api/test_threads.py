@@ -10,11 +10,13 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
+from unittest import mock
 
 import pytest
 
 import skerry
 from skerry import SkerryError
+from skerry.text.chat.guidance import _Vocabulary
 from tests.api.tiny_chat import END, save_chat_model
 from tests.chat.samples import ASK, TEMPLATES
 from tests.models.variants.hybrid import HYBRID
@@ -136,6 +138,20 @@ def test_closing_while_others_run_gives_each_its_answer_or_an_error(load, alone,
         list(pool.map(skerry.Model.close, [model, model]))
         errors = [error for caller in callers if (error := caller.exception())]
     assert errors and all(isinstance(error, SkerryError) and "is closed" in str(error) for error in errors), errors
+
+
+def test_ctrl_c_within_a_grammar_is_no_fault_of_the_schema(load):
+    form = {"type": "json_schema", "json_schema": {"schema": {"const": "a text that leaves no choice"}}}
+    with load() as model:
+        others = model.stream_chat(ASK, response_format=form, **FORCED)
+        others.start()
+        with (
+            mock.patch.object(_Vocabulary, "__call__", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            model.generate([1], **SAMPLING)
+        with pytest.raises(SkerryError, match="An interrupt"):
+            others.complete()
 
 
 def test_two_threads_of_a_new_process_load_a_model_each(tiny, model):

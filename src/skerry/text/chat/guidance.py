@@ -32,12 +32,17 @@ class GrammarConstraint:
     """The engine's `Constraint`, for one answer."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+        self._matcher, self._interrupted = matcher, False
 
     def mask(self) -> np.ndarray:
         words = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             lines = self._matcher.get_error().splitlines()
+            if self._interrupted:
+                raise SkerryError("An interrupt left this answer's grammar halfway through a token. Ask again.")
+            if lines[0].startswith("panic:") and "type: <class 'KeyboardInterrupt'>" in lines[0]:
+                self._interrupted = True  # Ctrl-C came while llguidance was calling the tokenizer, and it caught that
+                raise KeyboardInterrupt
             cause = " ".join(line.strip() for line in lines if not line.lstrip("0123456789 ").startswith("|"))
             raise SkerryError(f"The JSON schema cannot be enforced ({cause[:300]}). Correct or simplify it.")
         return np.frombuffer(words, np.int32)
