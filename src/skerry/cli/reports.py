@@ -47,14 +47,9 @@ def show_quantization(summary: Summary) -> None:
 def show_inspection(model: Inspection) -> None:
     experts = f", {model.active_experts} of {model.experts} experts active" if model.experts else ""
     available = f", of {size_text(model.available_memory_bytes)}" if model.available_memory_bytes else ""
-    by_rules = any(choice.rule for choice in model.formats)
-    stored = (
-        f"planned as {model.scheme}{' with rules' * by_rules}"
-        if model.scheme
-        else "planned by the rules"
-        if by_rules
-        else "as stored"
-    )
+    stored = f"planned as {model.scheme}" if model.scheme else "as stored"
+    if any(choice.rule for choice in model.formats):
+        stored = f"{stored} with rules" if model.scheme else "planned by the rules"
     context = f"{model.context:,} tokens" if model.context else "none: the weights do not fit in memory"
     if model.context != model.trained_context:
         context += f" (made for {model.trained_context:,})"

@@ -35,7 +35,6 @@ class Engine:
         self._lock = threading.RLock()  # a signal handler may close the engine while its thread holds this
         self._step_ended = threading.Condition(self._lock)
         self._stepper: int | None = None  # the thread that is in a step
-        self._in_step = threading.Lock()  # a flag that no interrupt can leave set, as one can `_stepper`
         self._process = os.getpid()
         self._steps = self._computed = 0
 
@@ -72,22 +71,21 @@ class Engine:
             if request.results or request.cancelled:
                 return True
         me = threading.get_ident()
-        if self._stepper == me and self._in_step.locked():
+        if self._stepper == me:
             raise SkerryError("A constraint or a signal handler cannot run the model from within one of its steps.")
         try:
             with self._lock:
-                if self._stepper not in (None, me):
+                if self._stepper is not None:
                     self._step_ended.wait(_LONGEST_WAIT)
                     return False
                 self._stepper = me
             if self._executor:  # it may have been closed since the check
-                with self._in_step:
-                    self._step(executor)
+                self._step(executor)
             return False
         finally:
             if self._stepper == me:
+                self._stepper = None  # before any call, since Ctrl-C comes only at calls and loops
                 with self._lock:
-                    self._stepper = None
                     self._step_ended.notify_all()
                 if self._executor is None:
                     self.close()

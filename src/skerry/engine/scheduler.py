@@ -1,6 +1,7 @@
 """Decides which tokens the next step computes, and in which pages. It sees ids, never tensors."""
 
 from collections import deque
+from math import ceil
 from typing import Any
 
 from skerry.cache.layout import PAGE_TOKENS, pages_for
@@ -46,13 +47,11 @@ class Scheduler:
         tokens, answering = self._limits.step_tokens, decoding
         rows = min(self._limits.step_outputs, tokens)
         if depth > 1:  # the work is cut evenly, so that every stage has some
+            free = depth - in_flight
             answering = decoding + [r for r in self._requests if r.awaited and r.cached == len(r.tokens)]
-            rows = min(rows, -(-len(answering) // depth), -(-len(decoding) // (depth - in_flight)))
-            tokens = max(-(-sum(map(_remaining, prompting)) // (depth - in_flight)), -(-tokens // _MOST_CUTS))
-        step: Step = [
-            (r, Chunk(r.tokens[-1:], r.cached, r.page_table, int(r.answered < len(r.tokens)), r.slot or 0))
-            for r in decoding[:rows]
-        ]
+            rows = min(rows, ceil(len(answering) / depth), ceil(len(decoding) / free))
+            tokens = max(ceil(sum(map(_remaining, prompting)) / free), ceil(tokens / _MOST_CUTS))
+        step = [(request, _chunk(request, len(request.tokens))) for request in decoding[:rows]]
         if prompting:
             tokens = min(tokens, self._limits.step_tokens - len(step))
             if any(request.watched for request in answering):
@@ -153,20 +152,16 @@ class Scheduler:
     def _prompt_chunks(self, prompting: list[Request[Any]], tokens: int, outputs: int) -> Step:
         """Short prompts go first, so that a long one does not hold them up, but half is kept for the oldest."""
         step: Step = []
-        reserved = min(_remaining(prompting[0]), -(-tokens // 2))
+        reserved = min(_remaining(prompting[0]), ceil(tokens / 2))
         for request in sorted(prompting, key=_remaining):
             if request is prompting[0]:
                 reserved = 0
             start = request.cached
-            first_output = max(start, request.answered)
-            end = min(len(request.tokens), start + tokens - reserved, first_output + outputs)
+            end = min(len(request.tokens), start + tokens - reserved, max(start, request.answered) + outputs)
             if end > start:
-                end = self.prefixes.chunk_end(request, end)
-                chunk = Chunk(
-                    request.tokens[start:end], start, request.page_table, max(0, end - first_output), request.slot or 0
-                )
+                chunk = _chunk(request, self.prefixes.chunk_end(request, end))
                 step.append((request, chunk))
-                tokens, outputs = tokens - (end - start), outputs - chunk.outputs
+                tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
         return step
 
     def _seat(self, request: Request[Any]) -> bool:
@@ -207,6 +202,12 @@ class Scheduler:
         slot, request.slot = request.slot, None
         if slot is not None:
             self.slots.give_back([slot])
+
+
+def _chunk(request: Request[Any], end: int) -> Chunk:
+    start = request.cached
+    outputs = max(end - max(start, request.answered), 0)
+    return Chunk(request.tokens[start:end], start, request.page_table, outputs, request.slot or 0)
 
 
 def _paused(request: Request[Any]) -> bool:
