@@ -1,6 +1,6 @@
 """CPU time and peak memory for each unit of a job, at a usual size and at ten times that; and what 50 loads leave.
 
-    python benchmarks/scaling.py [--only WORD] [--scale 1]
+    python -m benchmarks.scaling [--only WORD] [--scale 1]
 
 The models are random and tiny, so that Python's share shows, and their attention has a window, so that every job is
 linear. Each measurement has a process of its own, and one thread. It needs Linux, for the peak memory.
@@ -24,11 +24,11 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
-from random_model import config_of, write_random_model
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import skerry
+from benchmarks.random_model import config_of, write_random_model
 
 MOST_GROWTH = 2
 NOISE_BYTES = 2 << 20  # by which the allocators alone move the resident set
