@@ -32,6 +32,11 @@ def test_decodes_as_the_gguf_package_does(name):
     np.testing.assert_array_equal(dequantize_with(torch, format, torch.tensor(stored)), gguf.dequantize(stored, kind))
 
 
+@pytest.mark.parametrize("format", [f for f in GGUF_FORMATS.values() if f.block > 1], ids=lambda format: format.name)
+def test_blocks_have_a_shape_that_the_kernels_take(format):
+    assert (format.block, format.sub_block) in ((32, 32), (256, 16), (256, 32))
+
+
 def test_type_numbers_are_those_of_the_gguf_package():
     assert all(gguf.GGMLQuantizationType(number).name == format.name for number, format in GGUF_TYPES.items())
 

@@ -18,7 +18,7 @@ from skerry.checkpoints.gguf_header import ALIGNMENT_KEY, StringArray, read_head
 from skerry.checkpoints.gguf_names import split_names
 from skerry.checkpoints.gguf_reader import SPLIT_KEYS
 from skerry.errors import SkerryError
-from skerry.formats import Format, row_bytes
+from skerry.formats import GGUF_TYPES, Format, row_bytes
 from skerry.machine import write_behind
 
 _LAYOUT_KEYS = (ALIGNMENT_KEY, *SPLIT_KEYS)  # these describe a file, not the model in it
@@ -133,8 +133,9 @@ def plan_shards(
 def _write_header(path: Path, metadata: Mapping[str, gguf.GGUFValue], tensors: Sequence[PlannedTensor]) -> None:
     with closing(gguf.GGUFWriter(path, arch="")) as writer:
         writer.kv_data[0] = dict(metadata)  # in place of an empty architecture
+        numbers: dict[str, Any] = {format.name: number for number, format in GGUF_TYPES.items()}
         for tensor in tensors:
-            kind = gguf.GGMLQuantizationType[tensor.format.name]
+            kind = numbers[tensor.format.name]
             # Any dtype but uint8 says that the shape counts elements.
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
         writer.write_header_to_file()

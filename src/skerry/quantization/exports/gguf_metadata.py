@@ -60,7 +60,7 @@ def _file_type(name: str) -> gguf.LlamaFileType:
     """Of a scheme, or of the mix that is mostly one format. Readers only show it."""
     types = gguf.LlamaFileType.__members__
     known = (f"MOSTLY_{name}", f"MOSTLY_{name}_M", f"MOSTLY_{name}_MOE", f"ALL_{name}")
-    return next(types[each] for each in known if each in types)
+    return next((types[each] for each in known if each in types), gguf.LlamaFileType.GUESSED)
 
 
 def _lineage(model: Model) -> dict[str, gguf.GGUFValue]:
