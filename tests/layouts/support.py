@@ -6,18 +6,13 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from skerry.checkpoints import open_checkpoint
-from skerry.formats import dequantize
 from skerry.layouts import plain_tensors
-from skerry.weights import row_count
+from skerry.weights.parts import all_floats
 from tests.layouts.make_fixtures import FIXTURES
 
 
-def values(part):
-    return dequantize(part.format, part.rows(0, row_count(part))).reshape(part.shape)
-
-
 def weights(folder):
-    return {name: values(part) for name, part in plain_tensors(open_checkpoint(folder)).items()}
+    return {name: all_floats(part) for name, part in plain_tensors(open_checkpoint(folder)).items()}
 
 
 def config_of(fixture):

@@ -16,7 +16,7 @@ from skerry.checkpoints import open_checkpoint, read_json
 from skerry.cli import main
 from skerry.models import build_model, check_config
 
-LARGE = (2**32 - 1, 2**31 - 1, 2**24, 65536, 4096, 2048, 1024, 512, 256, 64, 16)  # every limit is among them
+LARGE = (2**32 - 1, 2**31 - 1, 2**24, 65536, 4096, 2048, 1024, 512, 256, 128, 64, 16)  # every limit is among them
 
 
 def succeeds(action):

@@ -76,7 +76,7 @@ def test_no_default_of_transformers_is_lacking(architecture):
     needed = {
         "deepseek_v2": {"num_experts_per_tok": 6},
         "glm4_moe": {"head_dim": 128},
-        "qwen4_exp": {f"indexer_{key}": 256 for key in ("n_heads", "head_dim", "budget", "compress_ratio")},
+        "qwen4_exp": {"indexer_n_heads": 4, "indexer_head_dim": 256, "indexer_budget": 8, "indexer_compress_ratio": 4},
     }
     sparse = {"model_type": architecture.model_type, **needed.get(architecture.model_type, {})}
     full = transformers.AutoConfig.for_model(architecture.model_type).get_text_config().to_dict() | sparse

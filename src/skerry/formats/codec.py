@@ -99,19 +99,21 @@ def dequantize(format: Format, data: np.ndarray) -> np.ndarray:
 def dequantize_with(arrays: ModuleType, format: Format, data: Any) -> Any:
     """`dequantize` for an array of the library `arrays`, which is NumPy or torch."""
     if isinstance(format, FloatFormat):
-        if format.dtype == "bfloat16":  # the top half of a float32; ml_dtypes would add 0.4 s to every launch
-            return (arrays.asarray(data.view(arrays.int16), dtype=arrays.int32, device=data.device) << 16).view(
-                arrays.float32
-            )
-        return arrays.asarray(
-            data.view(getattr(arrays, format.dtype)), dtype=arrays.float32, device=data.device, copy=True
-        )
+        return _widened(arrays, format, data)
     decoder = _Decoder(arrays, data.reshape(-1, format.block_bytes))
     if isinstance(format, BlockFormat):
         values = decoder.blocks(format)
     else:
         values = decoder.grid(format) if isinstance(format, GridFormat) else decoder.grouped(format)
     return values.reshape(*data.shape[:-1], -1)
+
+
+def _widened(arrays: ModuleType, format: FloatFormat, data: Any) -> Any:
+    if format.dtype == "bfloat16":  # the top half of a float32; ml_dtypes would add 0.4 s to every launch
+        halves = arrays.asarray(data.view(arrays.int16), dtype=arrays.int32, device=data.device)
+        return (halves << 16).view(arrays.float32)
+    stored = data.view(getattr(arrays, format.dtype))
+    return arrays.asarray(stored, dtype=arrays.float32, device=data.device, copy=True)
 
 
 def _e4m3_values() -> np.ndarray:

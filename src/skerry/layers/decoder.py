@@ -1,9 +1,10 @@
 """A whole model: `embed`, `blocks` and `head`, runnable over any range of blocks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
+from skerry.cache.layout import KeysAndValues
 from skerry.cache.state import RecurrentState
 from skerry.ops import Linear, Norm, Ops, T
 from skerry.weights import Weight
@@ -87,7 +88,7 @@ class Decoder:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token for cache in _gather(self, lambda node: hasattr(node, "bytes_per_token")))
+        return sum(cache.bytes_per_token for cache in find(self, KeysAndValues))
 
     @property
     def state_bytes_per_sequence(self) -> int:
@@ -104,12 +105,9 @@ class Decoder:
 
 def find(tree: object, kind: type[Found]) -> list[Found]:
     """Every distinct `kind` in a tree of layers, in the order of the fields."""
-    return _gather(tree, lambda node: isinstance(node, kind))
 
-
-def _gather(tree: object, is_wanted: Callable[[object], bool]) -> list[Any]:
-    def walk(node: object) -> Iterator[object]:
-        if is_wanted(node):
+    def walk(node: object) -> Iterator[Found]:
+        if isinstance(node, kind):
             yield node
         elif isinstance(node, tuple):
             for item in node:

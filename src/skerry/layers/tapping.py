@@ -49,10 +49,8 @@ def tapped(decoder: Decoder, watchers: Mapping[Weight, Watcher]) -> Decoder:
             layer = _Whole(layer, name, watcher.see)
         return layer
 
-    embed, head = (
-        _TappedEmbedding(**vars(decoder.embed), watchers=watchers.get),
-        _TappedHead(**vars(decoder.head), watchers=watchers.get),
-    )
+    embed = _TappedEmbedding(**vars(decoder.embed), watchers=watchers.get)
+    head = _TappedHead(**vars(decoder.head), watchers=watchers.get)
     return replace(decoder, embed=embed, blocks=tuple(map(block, decoder.blocks)), head=head)
 
 

@@ -60,15 +60,12 @@ def group_sizes(options: Options, usual: int, overrides: Sequence[Options]) -> f
 def read_layout(options: Options) -> Layout:
     options.forbid("is_marlin_format", "adapter", "rotation")
     options.choice("pack_dtype", ("int32",), "int32")
-    versions = ("gptq", "gptq_v2")
-    zeros: Zeros = "less one"
+    version_key = "checkpoint_format" if "checkpoint_format" in options else "format"
+    is_v2 = options.choice(version_key, ("gptq", "gptq_v2"), "gptq") == "gptq_v2"
     gptqmodel = _GPTQMODEL.search(str(options.table("meta").get("quantizer")))
-    if options.choice("checkpoint_format" if "checkpoint_format" in options else "format", versions, "gptq") != "gptq":
-        zeros = "true"
-    elif gptqmodel:
-        zeros = "less one by word"
+    zeros: Zeros = "true" if is_v2 else "less one by word" if gptqmodel else "less one"
     schemes = Schemes.read(options, options.tables("dynamic"))
-    if zeros != "true" and gptqmodel and int(gptqmodel[1]) < 7 and 3 in schemes.bits and not schemes.symmetric:
+    if not is_v2 and gptqmodel and int(gptqmodel[1]) < 7 and 3 in schemes.bits and not schemes.symmetric:
         options.unsupported("asymmetric 3-bit GPTQ v1 from a GPTQModel before 7", "its gptq_v2 format")
     return layout(schemes, zeros)
 

@@ -18,7 +18,7 @@ from skerry.weights import Part, picked_rows
 
 _LONGEST_BLOCK = 1024
 
-HEADS = Setting("indexer_n_heads", "attention.indexer.head_count", count(256))
+HEADS = Setting("indexer_n_heads", "attention.indexer.head_count", count(128))
 KEY_HEADS = Setting("indexer_kv_heads", None, count(1))
 HEAD_SIZE = Setting("indexer_head_dim", "attention.indexer.key_length", count(2048))
 BUDGET = Setting("indexer_budget", "attention.indexer.top_k", count(65536))  # a step keeps this for each token

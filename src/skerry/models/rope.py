@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from skerry.formats import dequantize
 from skerry.models.hyperparameters import CONTEXT
 from skerry.models.settings import (
     COUNT,
     FLAG,
     MULTIPLIER,
-    POSITIVE,
     SIZE,
     TABLE,
     TEXT,
@@ -27,6 +25,7 @@ from skerry.models.settings import (
     number,
 )
 from skerry.models.tensors import Tensors
+from skerry.weights.parts import all_floats
 
 OLD_TABLE = Setting("rope_scaling", None, TABLE)
 NEW_TABLE = Setting("rope_parameters", None, TABLE)
@@ -44,8 +43,8 @@ OLD_FACTOR = Setting(None, "rope.scale_linear", FACTOR.kind)
 ORIGINAL_CONTEXT = Setting("original_max_position_embeddings", "rope.scaling.original_context_length", SIZE)
 MAGNITUDE = Setting(None, "rope.scaling.attn_factor", MULTIPLIER)  # on top of YaRN's own
 
-SLOW_TURNS = Setting("low_freq_factor", None, POSITIVE)
-FAST_TURNS = Setting("high_freq_factor", None, POSITIVE)
+SLOW_TURNS = Setting("low_freq_factor", None, MULTIPLIER)
+FAST_TURNS = Setting("high_freq_factor", None, MULTIPLIER)
 
 YARN_FAST_TURNS = Setting("beta_fast", "rope.scaling.yarn_beta_fast", number(0))
 YARN_SLOW_TURNS = Setting("beta_slow", "rope.scaling.yarn_beta_slow", number(0))
@@ -162,8 +161,7 @@ def _from_gguf(settings: Settings, tensors: Tensors, channels: int, may_divide: 
         )
     if tensors.shape(DIVISORS_TENSOR) is None:
         return rope
-    stored = tensors.take(DIVISORS_TENSOR, (channels // 2,))
-    divisors = dequantize(stored.format, stored.rows(0, 1))[0]
+    divisors = all_floats(tensors.take(DIVISORS_TENSOR, (channels // 2,)))
     if not all(map(MULTIPLIER.accepts, divisors.tolist())):
         settings.damaged(f"each value in {DIVISORS_TENSOR} must be {MULTIPLIER.description}")
     both = divisors if rope.gguf_divisors is None else divisors * rope.gguf_divisors

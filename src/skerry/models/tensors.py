@@ -10,11 +10,11 @@ import numpy as np
 
 from skerry.checkpoints.checkpoint import Checkpoint, RawType, StoredTensor
 from skerry.checkpoints.reading import mismatched
-from skerry.formats import FloatFormat, dequantize, row_bytes
+from skerry.formats import FloatFormat, row_bytes
 from skerry.layouts import plain_tensors
 from skerry.models.names import Half, Name
 from skerry.weights import Part, Weight
-from skerry.weights.parts import Derived
+from skerry.weights.parts import Derived, all_floats
 
 _NEVER_USED = (
     r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # saved by older transformers, and computed from the config
@@ -175,7 +175,7 @@ def _is_zero_bias(name: str, part: Part) -> bool:
     """AutoGPTQ gave one to every quantized module, even where the model has none."""
     is_floats = isinstance(part.format, FloatFormat) and not isinstance(part.format, RawType)
     is_bias = name.endswith(".bias") and is_floats and len(part.shape) == 1 and part.shape[0] <= _LONGEST_BIAS
-    return is_bias and not dequantize(part.format, part.rows(0, 1)).any()
+    return is_bias and not all_floats(part).any()
 
 
 def _run(source: Part, start: int, shape: tuple[int, ...]) -> Part:

@@ -13,7 +13,6 @@ from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.formats import F16, F32, FloatFormat, Format, dequantize, row_bytes
 
 _CONVERSION_BYTES = 6  # for each weight
-
 _LONGEST_GAP = 8  # rows that are read and dropped to save a call; a part may have to encode each row that it gives
 
 
@@ -39,6 +38,11 @@ class Part(Protocol):
 
 def row_count(part: Part) -> int:
     return math.prod(part.shape[:-1])
+
+
+def all_floats(part: Part) -> np.ndarray:
+    """The whole part as float32, in its own shape."""
+    return dequantize(part.format, part.rows(0, row_count(part))).reshape(part.shape)
 
 
 def bytes_to_read_a_row(part: Part) -> int:
@@ -173,7 +177,6 @@ def computed(source: Part, shape: tuple[int, ...], function: Callable[[np.ndarra
     """`function` of the whole of `source`, as F32 of the given shape. For small tensors such as norms and biases."""
 
     def read(first: int, stop: int) -> np.ndarray:
-        values = dequantize(source.format, source.rows(0, row_count(source))).reshape(source.shape)
-        return function(values).astype(np.float32).reshape(-1, shape[-1])[first:stop]
+        return function(all_floats(source)).astype(np.float32).reshape(-1, shape[-1])[first:stop]
 
     return Derived(source.name, source.path, F32, shape, read)

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from skerry.formats import Format, dequantize, row_bytes
-from skerry.weights.parts import Part, row_count
+from skerry.formats import Format, row_bytes
+from skerry.weights.parts import Part, all_floats, row_count
 
 Role = Literal[
     "embedding", "attention", "router", "expert", "shared_expert", "mlp", "norm", "head", "streams", "ngrams"
@@ -45,6 +45,4 @@ class Weight:
 
     def floats(self) -> np.ndarray:
         """The whole weight as float32: for norms and biases, and for tests."""
-        return np.concatenate([dequantize(part.format, part.rows(0, row_count(part))) for part in self.parts]).reshape(
-            self.shape
-        )
+        return np.concatenate([all_floats(part) for part in self.parts]).reshape(self.shape)
