@@ -22,8 +22,10 @@ def edited(source, target, tensors=None, **config):
     return target
 
 
-def write_plain_gguf(path, metadata, tensors):
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"].value)
+def write_plain_gguf(path, metadata, tensors, alignment=None, **options):
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"].value, **options)
+    if alignment:
+        writer.add_custom_alignment(alignment)
     for key, entry in metadata.items():
         if key != "general.architecture":
             writer.add_key_value(key, entry.value, entry.type, entry.sub_type)
@@ -43,5 +45,5 @@ def exported_tensors(model):
     return tensors
 
 
-def export(model, path):
-    return write_plain_gguf(path, model.gguf_metadata(), exported_tensors(model))
+def export(model, path, **layout):
+    return write_plain_gguf(path, model.gguf_metadata(), exported_tensors(model), **layout)

@@ -1,13 +1,16 @@
 """Architectures that another installed package declares."""
 
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
+import skerry
 from skerry.errors import SkerryError
 from skerry.planning import plan_formats
 from tests.models.editing import edited, export
-from tests.models.running import assert_same_logits, load, torch_logits
+from tests.models.running import TOKENS, assert_same_logits, load, torch_logits
 
 PLUGIN = """
 from dataclasses import replace
@@ -48,6 +51,16 @@ def test_a_plugin_runs_from_a_folder_and_from_gguf_with_its_own_rules(tiny, tmp_
         assert loaded.architecture == "puffin"
         assert_same_logits(torch_logits(loaded), tiny("qwen3").logits)
     assert plan_formats(model, "Q4_0")[model.decoder.head.projection.weight].name == "F16"
+
+
+def test_the_manuals_example_loads_and_quantizes(tiny, tmp_path, install):
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
+    install("puffin", re.search(r"```python\n(# skerry_puffin.py\n.*?)```", manual, re.DOTALL)[1])
+    folder = edited(tiny("qwen3-moe").folder, tmp_path, model_type="puffin", intermediate_size=96)
+    skerry.quantize(folder, tmp_path / "puffin.gguf", scheme="F32", threads=1)
+    for path in (folder, tmp_path / "puffin.gguf"):
+        with skerry.load(path, threads=1) as model:
+            assert_same_logits(model.logits(TOKENS), tiny("qwen3-moe").logits)
 
 
 @pytest.mark.parametrize(
