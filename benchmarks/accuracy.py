@@ -1,11 +1,10 @@
 """Mean KL divergence from transformers in float32: of Skerry unquantized, and of both engines on quantized files.
 
-    python benchmarks/accuracy.py MODEL text.txt path/to/llama-perplexity [quantized.gguf ...]
+    python -m benchmarks.accuracy MODEL text.txt path/to/llama-perplexity [quantized.gguf ...]
 
 MODEL is a hub id or a folder. As llama-perplexity does, it scores the second half of each window of the text.
 """
 
-import argparse
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import torch
 import transformers
 
 import skerry
+from benchmarks import argument_parser
 
 WINDOW = 512
 SCORED = slice(WINDOW // 2, WINDOW - 1)
@@ -42,7 +42,7 @@ def divergence(references: list[torch.Tensor], predictions: Iterator[np.ndarray]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("llama_perplexity", type=Path)

@@ -1,17 +1,17 @@
 """Seconds that `skerry quantize --effort fast` and llama-quantize take, from launch to exit.
 
-    python benchmarks/fast_quantizing.py model-bf16.gguf path/to/llama-quantize [Q4_0 Q4_K_M ...]
+    python -m benchmarks.fast_quantizing model-bf16.gguf path/to/llama-quantize [Q4_0 Q4_K_M ...]
 
 The two take turns, and the best run of each counts. Only Skerry waits for its file to reach the disk.
 """
 
-import argparse
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import argument_parser
 from skerry.machine import default_threads
 
 
@@ -24,7 +24,7 @@ def seconds(command: list[str], out: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("llama_quantize")
     parser.add_argument("schemes", nargs="*", default=["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q3_K_S", "Q4_K_M"])

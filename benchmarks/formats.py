@@ -1,12 +1,11 @@
 """How fast each weight format decodes, as a share of the memory ceiling.
 
-    python benchmarks/formats.py [--formats Q4_K,W8A8] [--isas avx512,avx2] [--threads N] [--megabytes 192]
+    python -m benchmarks.formats [--formats Q4_K,W8A8] [--isas avx512,avx2] [--threads N] [--megabytes 192]
 
 One token passes through square matrices of random blocks, a stage for each, until far more has been read than a cache
 holds. That includes rounding the input and the threads' waits. The ceiling is read beside every timing.
 """
 
-import argparse
 import statistics
 import tempfile
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import argument_parser
 from skerry.backends.cpu.ceilings import MemoryProbe
 from skerry.backends.cpu.descriptor import Descriptor
 from skerry.backends.cpu.packing import PackedWeights
@@ -73,7 +73,7 @@ def decoding_rate(isa: InstructionSet, matrix: StoredTensor, count: int, probe: 
 def main() -> None:
     formats, isas = all_formats(), {isa.name: isa for isa in runnable()}
     usual = dict.fromkeys(name for name in (best_instruction_set().name, "avx2") if name in isas)
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--formats", default=",".join(formats), help=f"default: {', '.join(formats)}")
     parser.add_argument("--isas", default=",".join(usual), help=f"some of {', '.join(isas)}")
     parser.add_argument("--threads", type=int, default=default_threads())

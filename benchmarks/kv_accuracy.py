@@ -1,16 +1,16 @@
 """Mean KL divergence of the quantized caches from the float16 cache, and the bytes that each takes for a token.
 
-    python benchmarks/kv_accuracy.py MODEL text.txt [more.txt ...]
+    python -m benchmarks.kv_accuracy MODEL text.txt [more.txt ...]
 
 Each text is cut into windows of 1500 tokens. The second half of each is scored, and so is its first page.
 """
 
-import argparse
 from pathlib import Path
 
 import numpy as np
 
 import skerry
+from benchmarks import argument_parser
 from skerry.api.inspection import inspect
 
 WINDOW = 1500
@@ -33,7 +33,7 @@ def predictions(model: skerry.Model, window: list[int]) -> list[np.ndarray]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--windows", type=int, default=2, help="of each text")

@@ -1,17 +1,17 @@
 """Seconds to the first token after a prefix that is new, that is in memory, and that an earlier load left on disk.
 
-    python benchmarks/prefix.py MODEL [--prefix 2000] [--suffix 16]
+    python -m benchmarks.prefix MODEL [--prefix 2000] [--suffix 16]
 
 Each prompt is the prefix and then a suffix of its own. It exits with 1 unless a repeat is at least 10 times sooner.
 """
 
-import argparse
 import random
 import statistics
 import sys
 import time
 
 import skerry
+from benchmarks import argument_parser
 
 WANTED_GAIN = 10
 
@@ -25,7 +25,7 @@ def first_token(model: skerry.Model, prefix: list[int], suffix: int) -> tuple[fl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--prefix", type=int, default=2000)
     parser.add_argument("--suffix", type=int, default=16)

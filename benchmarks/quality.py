@@ -1,11 +1,10 @@
 """Skerry's GGUF files against llama.cpp's with an importance matrix, at equal sizes, all judged by llama-perplexity.
 
-    python benchmarks/quality.py model-bf16.gguf path/to/llama.cpp/bin work/ --peer-text train.txt --texts a.txt b.txt
+    python -m benchmarks.quality model-bf16.gguf path/to/llama.cpp/bin work/ --peer-text train.txt --texts a.txt b.txt
 
 Results stay in the work folder, and what is already there is not made again.
 """
 
-import argparse
 import json
 import re
 import subprocess
@@ -14,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import skerry
+from benchmarks import argument_parser
 from skerry.api.measuring.plotting import Point, plot_divergence
 from skerry.machine import default_threads
 
@@ -124,7 +124,7 @@ def race(bench, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model", type=Path, help="an unquantized GGUF file")
     parser.add_argument("tools", type=Path, help="the folder with llama-imatrix, llama-quantize and llama-perplexity")
     parser.add_argument("work", type=Path)

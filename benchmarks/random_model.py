@@ -1,11 +1,10 @@
-"""Write a GGUF file with a few random layers in the true shape of a large model, for speed.py to time.
+"""Write a GGUF file with a few random layers in the true shape of a large model, for benchmarks.speed to time.
 
-    python benchmarks/random_model.py qwen3-30b-a3b out.gguf [--layers 4] [--scheme Q4_K_M]
+    python -m benchmarks.random_model qwen3-30b-a3b out.gguf [--layers 4] [--scheme Q4_K_M]
 
 It has the model's whole vocabulary, so the head takes a larger share of decoding than it does in the real model.
 """
 
-import argparse
 import functools
 import math
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from benchmarks import argument_parser
 from skerry.checkpoints.gguf_writer import PlannedTensor, write_gguf
 from skerry.formats import F32, MXFP4, Format
 from skerry.models.model import Model, _read_config
@@ -98,7 +98,7 @@ def write_random_model(config: dict, out: Path, scheme: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("out", type=Path)
     parser.add_argument("--layers", type=int, default=4)

@@ -1,16 +1,16 @@
 """Time calibrated rounding of one random matrix on one thread, and compare its error with the fast encoder's.
 
-    python benchmarks/rounding.py Q4_K IQ4_XS W4A16 --rows 1024 --columns 1024
+    python -m benchmarks.rounding Q4_K IQ4_XS W4A16 --rows 1024 --columns 1024
 
 Times include making and factoring the metric. The inputs are synthetic, so the errors only show that feedback works.
 """
 
-import argparse
 import time
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks import argument_parser
 from skerry.formats import GroupedScheme, dequantize, format_named
 from skerry.quantization.rounding import Metric, round_matrix
 from skerry.quantization.rounding.plain import grouped_format
@@ -27,7 +27,7 @@ def synthetic_moment(columns: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("formats", nargs="+")
     parser.add_argument("--rows", type=int, default=1024)
     parser.add_argument("--columns", type=int, default=1024)

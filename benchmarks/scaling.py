@@ -7,7 +7,6 @@ linear. Each measurement has a process of its own, and one thread. It needs Linu
 It exits with 1 if a unit takes over twice the time or memory in the larger job, or if the loads leave anything.
 """
 
-import argparse
 import gc
 import json
 import multiprocessing
@@ -28,6 +27,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import skerry
+from benchmarks import argument_parser
 from benchmarks.random_model import config_of, write_random_model
 
 MOST_GROWTH = 2
@@ -203,7 +203,7 @@ def scales(job: Job, usual: int, folder: Path) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--only", metavar="WORD", default="", help="run the jobs whose names hold this, or `loads`")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every job's usual size")
     arguments = parser.parse_args()

@@ -1,10 +1,9 @@
 """Measures `skerry serve`, which it starts itself on 127.0.0.1.
 
-python benchmarks/serving.py throughput MODEL     tokens a second over HTTP and through the Python API
-python benchmarks/serving.py load MODEL           many clients at once, a third of which leave midway
+python -m benchmarks.serving throughput MODEL     tokens a second over HTTP and through the Python API
+python -m benchmarks.serving load MODEL           many clients at once, a third of which leave midway
 """
 
-import argparse
 import asyncio
 import json
 import os
@@ -19,6 +18,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 import skerry
+from benchmarks import argument_parser
 
 LONGEST_ROUND = 600  # seconds
 MEMORY_SLACK = 32 << 20
@@ -163,7 +163,7 @@ def thread_option(arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("run", choices=("throughput", "load"))
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=128, help="in each answer")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.speed_peers import Peer, PeerError
+from benchmarks.speed.peers import Peer, PeerError
 from skerry.api.measuring.benchmarking import Workload
 
 DEEP = Workload("generate", 64, depth=4096)

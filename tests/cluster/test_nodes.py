@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import skerry
-from benchmarks.cluster_nodes import LoopbackCluster
+from benchmarks.cluster.nodes import LoopbackCluster
 from skerry import SkerryError
 from skerry.api.sources import open_model
 from skerry.server.limits import Limits

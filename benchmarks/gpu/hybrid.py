@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import skerry
-from benchmarks.speed_peers import Peer, PeerError
+from benchmarks.speed.peers import Peer, PeerError
 from skerry.api.measuring.benchmarking import Workload, benchmark
 from skerry.api.sources import open_model
 from skerry.layers.decoder import find
@@ -23,8 +23,7 @@ _CAN_BE_FASTER = (("-ub", "512"), ("-ub", "2048"), ("-ub", "4096", "-b", "4096")
 def random_model(folder: Path) -> Path:
     """Qwen3-30B-A3B's shape as Q4_K_M, which takes 19 GB of disk."""
     path = folder / "qwen3-30b-a3b.gguf"
-    script = Path(__file__).with_name("random_model.py")
-    subprocess.check_call([sys.executable, script, "qwen3-30b-a3b", path, "--layers", "48"])
+    subprocess.check_call([sys.executable, "-m", "benchmarks.random_model", "qwen3-30b-a3b", path, "--layers", "48"])
     return path
 
 

@@ -1,6 +1,6 @@
 """Time Skerry beside llama.cpp on a GGUF file that is larger than the memory they are given. For Linux.
 
-    python benchmarks/pool.py model.gguf path/to/llama-bench --memory 550MiB
+    python -m benchmarks.pool model.gguf path/to/llama-bench --memory 550MiB
 
 Every timing is a new process that starts with the file out of the page cache, and the two take turns. The cap is a
 control group, which counts cached pages as a container does. Figures are medians over the rounds.
@@ -17,8 +17,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from pool_limits import Outcome, control_group, run_cold
-
+from benchmarks import argument_parser
+from benchmarks.pool.limits import Outcome, control_group, run_cold
 from skerry import SkerryError
 from skerry.checkpoints import open_checkpoint
 from skerry.cli.reports import show_table
@@ -92,7 +92,7 @@ def race(name: str, field: list[Entrant], files: list[Path], group: Path | None,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model", type=Path, help="a GGUF file")
     parser.add_argument("peer", type=Path, metavar="llama-bench")
     parser.add_argument("--memory", default="550MiB")

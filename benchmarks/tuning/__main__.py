@@ -1,13 +1,12 @@
 """`--effort tuned` against auto-round: time, and KL divergence from the source on texts that neither has seen.
 
-    python benchmarks/tuning.py MODEL path/to/auto-round WORK_FOLDER text.txt [text.txt ...]
+    python -m benchmarks.tuning MODEL path/to/auto-round WORK_FOLDER text.txt [text.txt ...]
 
 MODEL is a Hugging Face folder, which is cut to its first layers. Both programs get the same samples of Skerry's
 calibration text, the same threads and the same allocator. A run that WORK_FOLDER already holds is not repeated: delete
 its .json file to run it again.
 """
 
-import argparse
 import json
 import os
 import re
@@ -23,6 +22,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from benchmarks import argument_parser
 from skerry.backends.torch.ops import TorchOps
 from skerry.backends.torch.weights import TorchWeights
 from skerry.checkpoints import open_checkpoint
@@ -112,7 +112,7 @@ def divergences(source: Path, models: list[Path], texts: list[Path], length: int
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("auto_round", type=Path)
     parser.add_argument("work", type=Path)

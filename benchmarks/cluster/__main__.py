@@ -1,21 +1,20 @@
 """What a hop costs, and what a second node gains, with one-thread Ray nodes on loopback. It needs two idle cores.
 
-    python benchmarks/cluster.py model.gguf
+    python -m benchmarks.cluster model.gguf
 
 One process, one node and two nodes take turns, and the figures are medians. Sampling is included, and nothing is
 drafted or taken from the prefix cache.
 """
 
-import argparse
 import random
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from cluster_nodes import LoopbackCluster
-
 import skerry
+from benchmarks import argument_parser
+from benchmarks.cluster.nodes import LoopbackCluster
 
 SEQUENCES = 16
 
@@ -52,7 +51,7 @@ def report(models, rounds, prompt, answer):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--generate", type=int, default=128)

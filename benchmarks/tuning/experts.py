@@ -1,11 +1,10 @@
 """What grouping gains in a tuning step of one layer's experts, over a loop that takes one expert at a time.
 
-    python benchmarks/tuning_experts.py MODEL [--tokens 1024] [--threads N]
+    python -m benchmarks.tuning.experts MODEL [--tokens 1024] [--threads N]
 
 The loop differentiates each expert's fake quantization with autograd, and multiplies in the same number format.
 """
 
-import argparse
 import time
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks import argument_parser
 from skerry.backends.torch.ops.products import activated
 from skerry.checkpoints import open_checkpoint
 from skerry.formats import F16, GroupedFormat
@@ -38,7 +38,7 @@ def fastest(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--threads", type=int, default=default_threads())

@@ -1,19 +1,18 @@
 """Time decoding with and without speculation, on edits, quotations and free text.
 
-    python benchmarks/speculation.py model.gguf [--temperature 0.7] [--together]
+    python -m benchmarks.speculation model.gguf [--temperature 0.7] [--together]
 
 Each round times a prompt both ways, so a noisy machine affects both alike. It fails if an answer differs.
 """
 
-import argparse
 import statistics
 import sys
 import time
 from contextlib import closing
 
-from speculation_prompts import PROMPTS
-
 import skerry
+from benchmarks import argument_parser
+from benchmarks.speculation.prompts import PROMPTS
 from skerry.cli.reports import show_table
 
 
@@ -60,7 +59,7 @@ def compare(model: skerry.Model, prompts: list[str], rounds: int, **options) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--tokens", type=int, default=384, help="the longest answer")

@@ -1,6 +1,5 @@
 """Tests the GPU kernels on this machine's card, then times them on random weights: python -m benchmarks.gpu"""
 
-import argparse
 import itertools
 import statistics
 import subprocess
@@ -15,7 +14,8 @@ import transformers
 import triton
 from triton.testing import do_bench, do_bench_cudagraph
 
-from benchmarks.gpu_hybrid import random_model, time_hybrid
+from benchmarks import argument_parser
+from benchmarks.gpu.hybrid import random_model, time_hybrid
 from skerry.backends.torch.devices import free_bytes
 from skerry.backends.triton.device import open_device, processors
 from skerry.backends.triton.executor import TritonExecutor
@@ -149,9 +149,9 @@ def time_file(path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=["tests", "products", "models", "hybrid"])
-    parser.add_argument("--file", type=Path, help="only time this model, such as one that random_model.py wrote")
+    parser.add_argument("--file", type=Path, help="only time this model, such as one from benchmarks.random_model")
     parser.add_argument("--gpu-memory", default="12GiB", help="the cap for the hybrid part")
     parser.add_argument("--llama-bench", type=Path, help="a CUDA build, to compare the hybrid part with")
     arguments = parser.parse_args()

@@ -1,14 +1,14 @@
-"""Draw a result of speed.py.
+"""Draw a result of benchmarks.speed.
 
-python benchmarks/speed_chart.py result.json chart.png [--title TEXT] [--subtitle TEXT]
+python -m benchmarks.speed.chart result.json chart.png [--title TEXT] [--subtitle TEXT]
 """
 
-import argparse
 import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks import argument_parser
 from skerry.progress import counted
 
 OURS, THEIRS = "#0b6fb8", ("#a3acb6", "#d95f02", "#1b9e77", "#8e5bb5")
@@ -54,7 +54,7 @@ def draw(result: dict, title: str | None = None, subtitle: str | None = None) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("result", type=Path)
     parser.add_argument("chart", type=Path)
     parser.add_argument("--title")

@@ -6,9 +6,8 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from speed_peers import Flags, Peer, PeerError, is_long
-
 import skerry
+from benchmarks.speed.peers import Flags, Peer, PeerError, is_long
 from skerry.api.measuring.benchmarking import Workload, tokens_per_second, warm_up
 from skerry.backends.cpu.ceilings import MemoryProbe
 

@@ -1,4 +1,4 @@
-"""The prompts of speculation.py. They are model-written, and none was used to choose the drafter's constants."""
+"""The benchmark's prompts. They are model-written, and none was used to choose the drafter's constants."""
 
 _MODULE = """\
 import csv

@@ -1,9 +1,9 @@
 """Time Skerry beside llama.cpp and its forks, on one GGUF file with the same threads.
 
-    python benchmarks/speed.py model.gguf path/to/llama-bench [more/llama-bench ...] [--json out.json] [--chart out.png]
+    python -m benchmarks.speed model.gguf path/to/llama-bench [more/llama-bench ...] [--json out.json] [--chart out.png]
 
 Each peer's settings are searched on short trials. Then each round times Skerry and each peer, so a noisy machine
-affects all alike. Figures are medians over the rounds. Decoding is timed without speculation: see speculation.py.
+affects all alike. Figures are medians over the rounds. Decoding is timed without speculation.
 """
 
 import argparse
@@ -13,11 +13,11 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from speed_overheads import SAMPLINGS, sampling_row, start_up_rows
-from speed_peers import Peer
-from speed_race import Race, Row, log, median_rate
-
 import skerry
+from benchmarks import argument_parser
+from benchmarks.speed.overheads import SAMPLINGS, sampling_row, start_up_rows
+from benchmarks.speed.peers import Peer
+from benchmarks.speed.race import Race, Row, log, median_rate
 from skerry.api.inspection import Inspection, inspect
 from skerry.api.measuring.benchmarking import Workload, check_length
 from skerry.backends.cpu.ceilings import Ceilings, MemoryProbe, measure_ceilings
@@ -132,7 +132,7 @@ def show(result: dict) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("model", type=Path, help="a GGUF file")
     parser.add_argument("peers", type=Path, nargs="*", metavar="llama-bench", help="any number of paths")
     parser.add_argument(
@@ -142,7 +142,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--start-up", action=argparse.BooleanOptionalAction, default=True, help="time launches too")
     parser.add_argument("--json", type=Path, help="write every sample and setting here")
-    parser.add_argument("--chart", type=Path, help="a .png or .svg file. speed_chart.py draws one from the JSON too")
+    parser.add_argument("--chart", type=Path, help="a .png or .svg file. benchmarks.speed.chart draws it from JSON")
     arguments = parser.parse_args()
     arguments.workloads = list(ROWS) if arguments.workloads == "all" else arguments.workloads.split(",")
     if unknown := set(arguments.workloads) - set(ROWS):
@@ -163,7 +163,7 @@ def main() -> None:
     if arguments.json:
         arguments.json.write_text(json.dumps(result, indent=1) + "\n")
     if arguments.chart:
-        from speed_chart import draw  # only now, since matplotlib would count towards a launch's peak memory
+        from benchmarks.speed.chart import draw  # only now, since matplotlib would count towards a launch's peak memory
 
         draw(result).savefig(arguments.chart)
 
