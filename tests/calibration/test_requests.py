@@ -1,6 +1,7 @@
 """Requests and sources at the edges of what the calibrated efforts are for."""
 
 import os
+import shutil
 
 import gguf
 import numpy as np
@@ -132,15 +133,27 @@ def test_tuning_never_resumes_from_that_of_another_scheme(structured, tmp_path, 
         ({"out": "matrix.gguf", "calibration": "matrix.gguf"}, "would replace matrix.gguf"),
         ({"out": "./rules", "rules": "rules"}, "would replace rules"),
         ({"out": "out.gguf", "rules": "rules", "save_rules": "rules"}, "under another name"),
+        ({"out": "notes.gguf", "calibration": "notes.md", "card": True}, "would replace notes.md"),
+        ({"out": "notes", "save_rules": "notes.md", "card": True}, "under another name"),
+        ({"out": "m", "save_rules": "m-00001-of-00002.gguf", "split_size": "1MB"}, "under another name"),
     ],
 )
 def test_force_replaces_nothing_that_the_run_reads(structured, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
-    for name in ("matrix.gguf", "rules"):
+    for name in ("matrix.gguf", "rules", "notes.md"):
         (tmp_path / name).write_text("[]")
     with pytest.raises(SkerryError, match=message):
         quantize(structured[0], force=True, **options)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["[]", "[]"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["[]"] * 3
+
+
+@pytest.mark.parametrize("name", ["config.json", "LICENSE", "readme.md"])
+def test_force_replaces_no_file_of_the_source(structured, tmp_path, name):
+    source = shutil.copytree(structured[0], tmp_path / "model")
+    (source / name).touch()
+    for options in ({"out": source / name}, {"out": tmp_path / "out", "save_rules": source / name}):
+        with pytest.raises(SkerryError, match="another name"):
+            quantize(source, force=True, **options)
 
 
 @pytest.mark.parametrize("scheme", ["Q4_0", "W4A16"])

@@ -55,6 +55,8 @@ def test_format_and_scheme_follow_from_each_other(options, expected):
         ("out", {"group_size": 1.5}, "whole number"),
         ("out", {"split_size": "big"}, "must be a size"),
         ("out", {"split_size": 0}, "split_size"),
+        ("out/", {}, "names a folder"),
+        ("out-00001-of-00002.gguf", {}, "like a shard"),
         ("out", {"format": "exl2"}, "not available"),
     ],
 )
@@ -129,6 +131,20 @@ def test_split_files(dense, tmp_path):
         export(dense, out, "Q8_0", split_size="50KB", force=True)
     export(dense, out, "Q8_0", split_size="48GB", force=True)
     assert names(tmp_path) == ["m.gguf"]
+    export(dense, out, "Q8_0", split_size="500KB", force=True)
+    assert sorted(tmp_path.iterdir()) == shards  # the earlier file would pass for the new model
+
+
+@pytest.mark.parametrize("options", [{"scheme": "Q8_0"}, {"format": "gptq"}])
+def test_any_name_will_do(dense, tmp_path, options):
+    out, rules = tmp_path / "mes modèles" / "[v2] *é {0} 100% 模型.v1", tmp_path / "règles [1].yaml"
+    out.parent.mkdir()
+    given = {"split_size": "500KB", "card": True, "save_rules": rules, "calibration_tokens": 64, "threads": 1}
+    for force in (False, True):
+        made = skerry.quantize(dense, out, force=force, progress=False, **given, **options)
+    assert len(load(made.path).decoder.blocks) == 3
+    endings = [name.removeprefix(out.name) for name in names(out.parent)]
+    assert endings == ([""] if out.is_dir() else [*(f"-{n:05}-of-00003.gguf" for n in (1, 2, 3)), ".md"])
 
 
 def test_llama_cpp_runs_split_files(mixture, llama_cpp, tmp_path):
@@ -139,7 +155,6 @@ def test_llama_cpp_runs_split_files(mixture, llama_cpp, tmp_path):
 
 
 def test_a_weight_rounded_in_the_files_column_order_runs_and_is_written_as_it_is(tmp_path):
-
     save_tiny(tmp_path / "model", "qwen3_5_moe_text", **HYBRID | {"linear_value_head_dim": 16})
     model, weights = export(tmp_path / "model", tmp_path / "m.gguf", "Q4_0")
     moved = next(weight for weight in weights if weight.gguf_name == "blk.0.ssm_out.weight")

@@ -77,11 +77,14 @@ def test_the_source_is_never_replaced(dense, tmp_path):
     file = quantize(folder, tmp_path / "source.gguf", "BF16").path
     (tmp_path / "soft.gguf").symlink_to(file)
     (tmp_path / "hard.gguf").hardlink_to(file)
+    (tmp_path / "weights.gguf").symlink_to(folder / "model.safetensors")
     pairs = [(file, tmp_path / name) for name in ("source.gguf", "soft.gguf", "hard.gguf", "model/../source.gguf")]
-    pairs += [(tmp_path / "soft.gguf", file), (folder, folder / "model.safetensors"), (folder, folder / "config.json")]
+    pairs += [(tmp_path / "soft.gguf", file), (folder, tmp_path / "weights.gguf"), (folder, folder / "config.json")]
     for source, out in pairs:
         with pytest.raises(SkerryError, match="model that is being quantized"):
             quantize(source, out, force=True)
+    with pytest.raises(SkerryError, match="another format"):
+        quantize(folder, folder / "model.safetensors", force=True)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`skerry.quantize`."""
 
-import os
-import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Never
@@ -13,14 +12,15 @@ from skerry.cluster import checked_address
 from skerry.engine.arguments import byte_size, check_choice, check_keywords, check_number, whole_number
 from skerry.errors import SkerryError
 from skerry.formats import FloatFormat
+from skerry.progress import note
 from skerry.quantization import Summary, quantize_model
 from skerry.quantization.exports import checked_request
+from skerry.quantization.exports.request import Request, is_same
 from skerry.quantization.method import CALIBRATION_TOKENS, EFFORTS, Method
-from skerry.quantization.source import source_files
+from skerry.quantization.source import model_files
 from skerry.rules import write_rules
 from skerry.user_files import user_path
 
-_OTHER_FORMATS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".h5", ".tflite", ".ggml")
 _MOST_TOKENS = 1 << 22
 
 
@@ -63,30 +63,23 @@ def quantize(
     if bits is not None:
         check_number("bits", bits, 1, 32)
     request = checked_request(out, scheme, format, group_size, split_size, card, force)
-    if request.format == "gguf" and (suffix := request.path.suffix).lower() in _OTHER_FORMATS:
-        raise SkerryError(f"The output is a GGUF file, but {suffix} names another format. End its name in .gguf.")
     effort, text, saved = effort.lower(), _path("calibration", calibration), _path("save_rules", save_rules)
     if text and effort == "fast":
         raise SkerryError("--effort fast rounds with no calibration. Drop it, or drop --calibration.")
     if text and (not text.exists() or text.is_dir()):
         raise SkerryError(f"There is no calibration file at {text}. Check the path.")
-    if saved:
-        check_destination(saved, force)
-    rule_file = open_rules(rules)
     inputs = [path for path in (text, _path("rules", rules)) if path]
-    for path in inputs:
-        if _real(path).is_relative_to(_real(request.path)):
-            raise SkerryError(f"The output would replace {path}, which this run reads. Choose another name.")
-    tokens, seed = (
-        whole_number("calibration_tokens", calibration_tokens, 1, _MOST_TOKENS),
-        whole_number("seed", seed, 0),
-    )
+    if replaced := next(filter(request.takes, inputs), None):
+        raise SkerryError(f"The output would replace {replaced}, which this run reads. Choose another name.")
+    _check_saved(saved, request, inputs)
+    rule_file = open_rules(rules)
+    tokens = whole_number("calibration_tokens", calibration_tokens, 1, _MOST_TOKENS)
+    seed = whole_number("seed", seed, 0)
     own_threads, devices = check_threads(threads), tuning_devices(device) if effort == "tuned" else ()
     address = None if cluster is None else checked_address(cluster)
 
     source = open_model(model)
-    if saved and _real(saved) in map(_real, (request.path, *inputs, *source_files(source.checkpoint))):
-        raise SkerryError(f"{saved} is a file that this run reads or writes. Save the rules under another name.")
+    _check_saved(saved, request, model_files(source.checkpoint))
     if bits is not None:
         size = int(bits * sum(weight.size for weight in source.decoder.weights) / 8)
     method = Method(effort, size, fit_rules(rule_file, source).rules, text, tokens, seed, devices)
@@ -99,12 +92,17 @@ def quantize(
     if saved:
         write_rules(saved, summary.rules, force)
     if progress and not all(isinstance(weight.format, FloatFormat) for weight in source.decoder.weights):
-        print("The source was already quantized. Its original weights would give a better result.", file=sys.stderr)
+        note("The source was already quantized. Its original weights would give a better result.")
     return summary
 
 
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+def _check_saved(saved: Path | None, request: Request, inputs: Sequence[Path]) -> None:
+    """Of the path for `save_rules`."""
+    if saved is None:
+        return
+    if request.takes(saved) or any(is_same(saved, path) for path in inputs):
+        raise SkerryError(f"{saved} is a file that this run reads or writes. Save the rules under another name.")
+    check_destination(saved, request.force)
 
 
 def _path(name: str, given: Source | None) -> Path | None:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.checkpoints.hub import CARD, is_companion
 
 _COMPANIONS = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
 _HUB_SNAPSHOT = re.compile(
@@ -17,6 +18,12 @@ def source_files(checkpoint: Checkpoint) -> list[Path]:
     if checkpoint.kind == "gguf":
         return sorted(files | {checkpoint.path})
     return sorted(files | {path for path in files_beside(checkpoint) if path.suffix in _COMPANIONS})
+
+
+def model_files(checkpoint: Checkpoint) -> list[Path]:
+    """The same, and the card, the licence and the rest that belong with it. No output may replace any."""
+    beside = [] if checkpoint.kind == "gguf" else files_beside(checkpoint)
+    return [*source_files(checkpoint), *(p for p in beside if p.name.lower() == CARD.lower() or is_companion(p.name))]
 
 
 def files_beside(checkpoint: Checkpoint) -> list[Path]:

@@ -1,7 +1,6 @@
 """GGUF, as one file or in shards."""
 
 import functools
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,38 +10,30 @@ import gguf
 import numpy as np
 
 from skerry.checkpoints.atomic import check_destination, writing_to
-from skerry.checkpoints.gguf_names import is_shard_of, shard_names
+from skerry.checkpoints.gguf_names import is_shard_of
 from skerry.checkpoints.gguf_writer import PlannedTensor, padded, plan_shards, write_gguf
-from skerry.checkpoints.hub import CARD
 from skerry.errors import SkerryError
 from skerry.formats import F32, FORMATS, FloatFormat, Format, GroupedScheme, bits_per_weight, row_bytes
 from skerry.planning import gguf_formats, plan_formats
 from skerry.planning.placement.usage import usage_metadata
 from skerry.quantization.exports.gguf_metadata import model_metadata, recipe_metadata
 from skerry.quantization.exports.output import Output, Plan, Recipe, Written
+from skerry.quantization.exports.request import is_same
 from skerry.quantization.rounding.pieces import EncodedWeights, cut
 from skerry.quantization.rounding.plain import encoded
-from skerry.quantization.source import source_files
+from skerry.quantization.source import model_files
 from skerry.rules import Rule
 from skerry.weights import Weight
 from skerry.weights.parts import PickedColumns
 
 
 class GgufOutput(Output):
-    @property
-    def card_path(self) -> Path:
-        path = self.request.path
-        return path.with_suffix(".md") if path.suffix.lower() == ".gguf" else path.with_name(f"{path.name}.md")
-
     def check_destination(self) -> None:
-        request, checkpoint = self.request, self.model.checkpoint
-        if shard_names(request.path.name) != [request.path.name]:
-            raise SkerryError(f"{request.path} is named like a shard. Leave out the numbers; --split-size adds them.")
+        request = self.request
         with writing_to(request.path):
-            paths = [request.path, *self._earlier_shards(), *([self.card_path] if request.card else [])]
-            sources = [*source_files(checkpoint), *filter(os.path.isfile, [checkpoint.path / CARD])]
-            for path in paths:
-                if os.path.exists(path) and any(map(path.samefile, sources)):  # noqa: PTH110
+            sources = model_files(self.model.checkpoint)
+            for path in (*self._earlier_files(), *([request.card_path] if request.card else [])):
+                if any(is_same(path, source) for source in sources):
                     raise SkerryError(f"{path} is a file of the model that is being quantized. Choose another name.")
                 check_destination(path, request.force)
 
@@ -80,7 +71,7 @@ class GgufOutput(Output):
         written = [weight for weight in placed if weight.gguf_name not in request.holes]
         pieces = (piece for weight in written for piece in cut(placed[weight], formats[weight], threads))
         self.check_destination()
-        earlier = self._earlier_shards()
+        earlier = self._earlier_files()
         with ThreadPoolExecutor(threads, "skerry-quantize") as pool:
             ahead = EncodedWeights(pieces, pool, threads, advance)
             tensors = self._tensors(formats, lambda weight: ahead.take(placed[weight]))
@@ -91,11 +82,12 @@ class GgufOutput(Output):
         counts = Counter(format.name for format in formats.values())
         return Written(paths[0], sum(path.stat().st_size for path in paths), dict(counts.most_common()))
 
-    def _earlier_shards(self) -> list[Path]:
+    def _earlier_files(self) -> list[Path]:
+        """All that an earlier output of this name may have. None is left to be taken for the new one."""
         path = self.request.path
         if self.request.split_size is None or not path.parent.is_dir():
-            return []
-        return sorted(other for other in path.parent.iterdir() if is_shard_of(other.name, path.name))
+            return [path]
+        return [path, *sorted(other for other in path.parent.iterdir() if is_shard_of(other.name, path.name))]
 
     @functools.cached_property
     def _widest(self) -> Plan:

@@ -79,15 +79,11 @@ class Output(ABC):
     ) -> Written:
         """Everything appears, or nothing. `advance` counts values. A weight that is left out stays as it is stored."""
 
-    @property
-    @abstractmethod
-    def card_path(self) -> Path: ...
-
     def write_card(self, written: Written, recipe: Recipe, measured: Mapping[str, str]) -> Path:
         """`measured` gives each figure by what it is, such as "KL divergence on held-out text"."""
         from skerry.quantization.exports.card import card_text
 
         text = card_text(self.model, self.request.format, written, recipe, measured).encode(errors="replace")
-        with atomic_file(self.card_path, len(text), self.request.force) as partial:
+        with atomic_file(self.request.card_path, len(text), self.request.force) as partial:
             partial.write_bytes(text)
-        return self.card_path
+        return self.request.card_path

@@ -15,7 +15,7 @@ import numpy as np
 
 from skerry.checkpoints.atomic import atomic_folder, writing_to
 from skerry.checkpoints.folder import CONFIG
-from skerry.checkpoints.hub import CARD, is_companion
+from skerry.checkpoints.hub import is_companion
 from skerry.checkpoints.safetensors_writer import Bundle, Shards, TensorInfo, json_file
 from skerry.errors import SkerryError
 from skerry.formats import FloatFormat, Format, GroupedFormat, GroupedScheme
@@ -56,10 +56,6 @@ class FolderOutput(Output):
         self._halves = model.interleaves_experts and request.format in HALVING_METHODS
         self._place = Path(os.path.realpath(request.path))  # a link to a folder stays a link
         self._warned: set[str] = set()
-
-    @property
-    def card_path(self) -> Path:
-        return self.request.path / CARD
 
     def check_destination(self) -> None:
         with writing_to(self.request.path):
