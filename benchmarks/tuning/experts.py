@@ -23,8 +23,8 @@ from skerry.models import build_model
 from skerry.ops import Routes
 from skerry.quantization.rounding import round_matrix
 from skerry.quantization.tuning.forms import read_form
-from skerry.quantization.tuning.matrices import Matrices
 from skerry.quantization.tuning.ops import GroupedOps
+from skerry.quantization.tuning.placed import PlacedMatrices
 from skerry.quantization.tuning.quantizer import FakeQuantizer
 
 
@@ -47,7 +47,7 @@ def main() -> None:
 
     layer = find(build_model(open_checkpoint(given.model)).decoder, RoutedExperts)[0]
     weights = [linear.weight for linear in (layer.experts.gate, layer.experts.up, layer.experts.down)]
-    matrices, quantizers, parameters = Matrices([torch.device("cpu")]), [], []
+    matrices, quantizers, parameters = PlacedMatrices([torch.device("cpu")]), [], []
     for weight in weights:
         format = GroupedFormat("int4", weight.shape[-1], 32 if weight.shape[-1] % 128 else 128, F16)
         stored = round_matrix(weight.floats().reshape(-1, format.columns), format, None)

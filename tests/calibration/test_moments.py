@@ -7,8 +7,9 @@ from skerry.engine.predictions import Prediction, log_softmax
 from skerry.formats import FORMATS, dequantize
 from skerry.quantization import stages
 from skerry.quantization.calibration.moments import Moments, MomentSums
+from skerry.quantization.calibration.quick import QuickWeights
 from skerry.quantization.rounding import Metric, round_matrix
-from skerry.quantization.stages import predictions, stages_of, steps_of
+from skerry.quantization.stages import Workers, predictions, stages_of, steps_of
 from skerry.weights import Weight
 from tests.calibration.support import TOKENS
 from tests.models import running
@@ -79,6 +80,13 @@ def test_an_expert_that_saw_almost_nothing_rounds_no_worse_than_plainly(pool, to
         for each in (None, metric)
     )
     assert calibrated < (0.7 if is_shared else 1) * plain
+
+
+def test_a_probe_is_rounded_as_the_error_that_allocation_compares_it_with(tiny, pool):
+    decoder, format = load(tiny("llama").folder).decoder, FORMATS["Q4_0"]
+    weight = decoder.blocks[0].feedforward.projections.down.weight
+    probed = QuickWeights(decoder, Workers(pool, 2, False)).in_memory(weight, format)
+    np.testing.assert_array_equal(probed.parts[0].rows(0, weight.shape[0]), round_matrix(weight.floats(), format, None))
 
 
 def test_divergence_is_torchs():

@@ -13,8 +13,8 @@ from skerry.quantization.method import EFFORTS
 from skerry.quantization.rounding import stage
 from tests.calibration.support import divergence, quantize, spy
 from tests.damage import flip_a_bit
+from tests.quantization.importance_files import write_gguf
 from tests.quantization.models import copy_with_value, damage, tensors_in
-from tests.quantization.test_importance import write_gguf
 
 
 def test_each_effort_diverges_less_than_the_last_and_says_how_much(structured, tmp_path, monkeypatch):

@@ -14,8 +14,8 @@ from skerry.quantization.calibration import draw_samples
 from skerry.quantization.stages import stages_of
 from skerry.text import load_text
 from tests.calibration.support import TOKENS, quantize, spy
+from tests.quantization.importance_files import write_gguf
 from tests.quantization.models import copy_with_value, open_model, tensors_in
-from tests.quantization.test_importance import write_gguf
 from tests.text.tiny_tokenizer import save_tokenizer
 from tests.tiny import save_tiny
 

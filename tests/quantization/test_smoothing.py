@@ -46,10 +46,13 @@ def test_a_folder_holds_what_smoothing_changed(tiny, tmp_path, variant):
         )
 
 
-def test_inputs_and_columns_end_up_equally_uneven(tiny):
+@pytest.mark.parametrize("is_static", [False, True])
+def test_inputs_end_up_as_uneven_as_the_columns_or_less_under_a_static_scale(tiny, is_static):
     model = load(tiny("llama").folder)
     down = model.decoder.blocks[0].feedforward.projections.down.weight
-    smoothing = smoothed(model, {down: uneven_peaks(down)})
-    ratios = (uneven_peaks(down) / smoothing.factors[down] / abs(smoothing.weights[down].floats()).max(0))[1:]
+    peaks = uneven_peaks(down) ** 0.5
+    smoothing = smoothed(model, {down: peaks}, {down} if is_static else ())
+    inputs, columns = peaks / smoothing.factors[down], abs(smoothing.weights[down].floats()).max(0)
+    ratios = (inputs ** (3 if is_static else 1) / columns)[1:]
     np.testing.assert_allclose(ratios, ratios[0], 1e-4)
     assert {weight.name.split(".")[-2] for weight in smoothing.weights} == {"up_proj", "down_proj"}

@@ -8,8 +8,8 @@ import torch
 from skerry.errors import SkerryError
 from skerry.formats import F16
 from skerry.quantization.tuning import block, journal, tune
-from skerry.quantization.tuning.matrices import Matrices
 from skerry.quantization.tuning.ops import GroupedOps
+from skerry.quantization.tuning.placed import PlacedMatrices
 from tests.blocks import act_order
 from tests.models import conftest
 from tests.models.running import load
@@ -116,7 +116,7 @@ def test_out_of_memory_is_retried_in_smaller_pieces(granite, tmp_path, monkeypat
 
 
 def test_a_block_that_never_fits_is_refused(granite, tmp_path, monkeypatch):
-    monkeypatch.setattr(Matrices, "allocate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(PlacedMatrices, "allocate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(SkerryError, match=r"out of memory on cpu.*--effort calibrated"):
         tuned(*granite[:2], tmp_path)
     assert not torch.are_deterministic_algorithms_enabled()
@@ -148,12 +148,12 @@ def test_tables_are_never_placed_on_a_device(tiny, tmp_path, monkeypatch):
     decoder, seen = load(tiny("qwen4-exp").folder).decoder, set()
     for name in ("allocate", "packed"):
 
-        def noting(self, weight, method=getattr(Matrices, name)):  # noqa: B008
+        def noting(self, weight, method=getattr(PlacedMatrices, name)):  # noqa: B008
             if self.device.index:  # the host is plain "cpu"
                 seen.add(weight.role)
             return method(self, weight)
 
-        monkeypatch.setattr(Matrices, name, noting)
+        monkeypatch.setattr(PlacedMatrices, name, noting)
     tuned(decoder, rounded_plainly(decoder), tmp_path, devices=("cpu:1",), steps=1)
     assert {"expert", "norm"} <= seen
     assert {"embedding", "ngrams", "head"} <= {weight.role for weight in decoder.weights} - seen

@@ -10,8 +10,8 @@ from skerry.backends.torch.ops import TorchOps
 from skerry.backends.torch.weights import TorchWeights
 from skerry.formats import InputRounding
 from skerry.layers.rebuilding import with_weights
-from skerry.quantization.tuning.matrices import Matrices
 from skerry.quantization.tuning.ops import GroupedOps, _grouped_product
+from skerry.quantization.tuning.placed import PlacedMatrices
 from skerry.weights.parts import picked_rows
 from tests.models import conftest
 from tests.models.running import TOKENS, load
@@ -21,8 +21,8 @@ tiny = conftest.tiny
 
 
 def placed(block, devices, monkeypatch, dtype=torch.float32):
-    monkeypatch.setattr("skerry.quantization.tuning.matrices.product_type", lambda devices: dtype)
-    matrices = Matrices([torch.device("cpu")] * devices)
+    monkeypatch.setattr("skerry.quantization.tuning.placed.product_type", lambda devices: dtype)
+    matrices = PlacedMatrices([torch.device("cpu")] * devices)
     matrices.place_rest(block)
     return matrices
 

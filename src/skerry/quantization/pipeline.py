@@ -103,8 +103,11 @@ class _Run:
         self.plan = self.budget.solve(losses)
 
     def round(self) -> None:
-        if narrow := {w for w, format in self.plan.items() if isinstance(format, GroupedScheme) and format.activations}:
-            self.known = replace(self.known, smoothing=smoothed(self.model, self.known.statistics.peaks(narrow)))
+        narrow = {w: each for w, each in self.plan.items() if isinstance(each, GroupedScheme) and each.activations}
+        if narrow:
+            static = {weight for weight, scheme in narrow.items() if scheme.activations == "static"}
+            smoothing = smoothed(self.model, self.known.statistics.peaks(narrow), static)
+            self.known = replace(self.known, smoothing=smoothing)
         self.work = self.held.enter_context(
             work_beside(self.output.request.path, self._identity(), self.workers.progress)
         )

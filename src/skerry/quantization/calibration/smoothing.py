@@ -4,7 +4,7 @@ A channel of a norm is divided by a factor, and that column of everything that r
 The same is done from an MLP's up projection to its down projection. The model computes what it did before.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from skerry.weights import Part, Weight
 from skerry.weights.parts import Derived
 
 _STRENGTH = 0.5  # the share of the difficulty that moves, as in the paper
+_STATIC_STRENGTH = 0.75  # one scale for all tokens leaves the inputs far coarser than the weights
 _LARGEST_FACTOR = 64.0
 _NORM_TOLERANCE = 2.0**-8  # bfloat16's own
 
@@ -30,8 +31,11 @@ class Smoothing:
     factors: Mapping[Weight, np.ndarray]  # by which a matrix's columns were multiplied, and its inputs divided
 
 
-def smoothed(model: Model, peaks: Mapping[Weight, np.ndarray]) -> Smoothing:
-    """`peaks` has the matrices that will take int8 inputs, with the largest magnitude of each input channel."""
+def smoothed(model: Model, peaks: Mapping[Weight, np.ndarray], static: Collection[Weight] = ()) -> Smoothing:
+    """`peaks` has the matrices that will take int8 inputs, with the largest magnitude of each input channel.
+
+    Those in `static` will have one input scale for all tokens.
+    """
     weights: dict[Weight, Weight] = {}
     factors: dict[Weight, np.ndarray] = {}
     for norm, readers in norm_readers(model.decoder).items():
@@ -39,13 +43,13 @@ def smoothed(model: Model, peaks: Mapping[Weight, np.ndarray]) -> Smoothing:
         width = min(weight.shape[-1] for weight in readers)
         fits = all(weight.shape[-1] in (width, norm.size) for weight in readers) and norm.size % width == 0
         if served and fits and model.decoder.embed.table not in readers:
-            weights[norm], channels = _divided_norm(model, norm, _balance(served, peaks, width))
+            weights[norm], channels = _divided_norm(model, norm, _balance(served, peaks, static, width))
             factors |= {weight: np.tile(channels, weight.shape[-1] // width) for weight in readers}
     row_factors: dict[Weight, np.ndarray] = {}
     for mlp in find(model.decoder, Feedforward):
         down, is_linear_in_up = mlp.down.weight, mlp.activation.limit is None and not mlp.activation.up_offset
         if down in peaks and len(down.shape) == 2 and is_linear_in_up:  # routed experts' channels are unrelated
-            factors[down] = _balance([down], peaks, down.shape[-1])
+            factors[down] = _balance([down], peaks, static, down.shape[-1])
             row_factors[mlp.up.weight] = 1 / factors[down]
             if mlp.up.bias:
                 weights[mlp.up.bias] = _scaled(mlp.up.bias, 1 / factors[down], None)
@@ -55,7 +59,9 @@ def smoothed(model: Model, peaks: Mapping[Weight, np.ndarray]) -> Smoothing:
     return Smoothing(weights, factors)
 
 
-def _balance(readers: Sequence[Weight], peaks: Mapping[Weight, np.ndarray], width: int) -> np.ndarray:
+def _balance(
+    readers: Sequence[Weight], peaks: Mapping[Weight, np.ndarray], static: Collection[Weight], width: int
+) -> np.ndarray:
     """float32 factors around 1. A constant would change no rounding, and would only take norms from their range."""
     inputs = np.max([peaks[weight].reshape(-1, width).max(0) for weight in readers], 0)
     columns = np.zeros(width, np.float32)
@@ -63,7 +69,8 @@ def _balance(readers: Sequence[Weight], peaks: Mapping[Weight, np.ndarray], widt
         columns = np.maximum(columns, abs(piece.encode().view(np.float32)).reshape(-1, width).max(0))
     logs, live = np.zeros(width), (inputs > 0) & np.isfinite(inputs) & (columns > 0)
     if live.any():
-        logs[live] = _STRENGTH * np.log(inputs[live]) - (1 - _STRENGTH) * np.log(columns[live])
+        strength = _STATIC_STRENGTH if any(weight in static for weight in readers) else _STRENGTH
+        logs[live] = strength * np.log(inputs[live]) - (1 - strength) * np.log(columns[live])
         logs[live] -= np.median(logs[live])
     factors: np.ndarray = np.exp(logs).clip(1 / _LARGEST_FACTOR, _LARGEST_FACTOR).astype(np.float32)
     return factors

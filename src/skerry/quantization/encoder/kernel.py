@@ -7,7 +7,7 @@ from skerry.quantization.encoder.run_search import search_runs
 from skerry.quantization.encoder.search import search
 from skerry.quantization.encoder.storage import load_floats, store_blocks, store_floats, transpose
 
-_NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subnormal, and slow
+NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subnormal, and slow
 
 
 def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat | GridFormat, brief: bool = False) -> None:
@@ -59,7 +59,7 @@ def _quantize(
             for start in starts:
                 (start + lanes * target.block * source.block_bytes).prefetch(2)
             for i, x in enumerate(transpose([load_floats(source, start, lanes) for start in starts])):
-                tile[column + i] = where(abs(_watch(peak, x)) < _NEGLIGIBLE, 0.0, x)
+                tile[column + i] = where(abs(_watch(peak, x)) < NEGLIGIBLE, 0.0, x)
         favour_outliers(target, tile, importance)
         with k.when(row_blocks.differs(0)):
             starts = [by_column + block % row_blocks * target.block for block in blocks]

@@ -54,8 +54,7 @@ def _with_sub_blocks(
         widest.value = where(abs(step) > abs(widest.value), step, widest.value)
         deepest.value = maximum(deepest.value, low * format.min_sign)
 
-    scale_range = (-scale_field.zero, (1 << scale_field.bits) - 1 - scale_field.zero)
-    min_range = (0, (1 << format.mins.bits) - 1 if format.mins else 1)
+    scale_range, min_range = multiples(scale_field), multiples(format.mins) if format.mins else (0, 1)
     d, dmin = half_covering(widest.value / max(scale_range, key=abs)), half_covering(deepest.value / min_range[1])
     step_unit, low_unit = from_half(d), from_half(dmin) * format.min_sign
 
@@ -71,6 +70,11 @@ def _with_sub_blocks(
         values.write_codes(Grid(scale * step_unit, depth * low_unit), codes + index * format.sub_block)
         scales[index], mins[index] = (nearest_int(scale) + scale_field.zero).view(u32), nearest_int(depth).view(u32)
     return LaneBlocks(codes, d, dmin, scales, mins)
+
+
+def multiples(field: Field) -> tuple[int, int]:
+    """The least and the most that a sub-block's scale or minimum can be, in the block's units."""
+    return -field.zero, (1 << field.bits) - 1 - field.zero
 
 
 def half_covering(x: Value) -> Value:

@@ -10,14 +10,14 @@ from skerry.formats import GridFormat
 from skerry.quantization.rounding.factor import PANEL
 from skerry.quantization.rounding.feedback import Feedback
 from skerry.quantization.rounding.ladder import Ladder, Rounder
-from skerry.quantization.rounding.runs import RunChoices
+from skerry.quantization.rounding.run_choices import RunChoices
 from skerry.quantization.rounding.scales import ScaleSearch, block_units, narrowest
 
 NOTES = 6  # words kept for each sub-block: its step and low and the block's units, or its scale, d and runs
 
 
 class BlocksCall(Record):
-    """Matrices are [columns, rows], from the panel's first column on."""
+    """PlacedMatrices are [columns, rows], from the panel's first column on."""
 
     values = address(f32)  # the best values, given earlier panels. The rounded ones take their place
     notes = address(f32)  # [sub-blocks, NOTES, rows]

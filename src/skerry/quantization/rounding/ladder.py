@@ -6,6 +6,7 @@ from typing import Literal
 from skerry.backends.cpu.vector import Value, f32, fma, i32, maximum, nearest_int, u32, where
 from skerry.formats import F16, BlockFormat, FloatFormat, GroupedFormat
 from skerry.quantization.encoder.grid import Grid, nearest_code, nearest_level, placer
+from skerry.quantization.encoder.search import multiples
 
 _E4M3_LARGEST = 448
 _E4M3_LEAST_NORMAL = 2.0**-6
@@ -28,8 +29,8 @@ class Ladder:
                 format.levels,
                 "multiple of dmin" if format.mins else "float" if has_low else "none",
                 negative_steps=not has_low,
-                scale_range=(-scales.zero, (1 << scales.bits) - 1 - scales.zero) if scales else None,
-                deepest_min=(1 << format.mins.bits) - 1 if format.mins else 0,
+                scale_range=multiples(scales) if scales else None,
+                deepest_min=multiples(format.mins)[1] if format.mins else 0,
             )
         if format.element == "e4m3":
             return cls((-_E4M3_LARGEST, _E4M3_LARGEST), "none", False, format.scale)

@@ -6,20 +6,20 @@ import numpy as np
 
 from skerry.backends.cpu.vector import InstructionSet
 from skerry.formats import BlockFormat, GridFormat, GroupedFormat, row_bytes
+from skerry.quantization.encoder.kernel import NEGLIGIBLE
 from skerry.quantization.rounding.blocks import NOTES, BlocksCall, round_blocks
+from skerry.quantization.rounding.compiling import kernel
 from skerry.quantization.rounding.factor import PANEL, TILE, Factor, Nesting, Panel, panel_slices
-from skerry.quantization.rounding.kernels import kernel
 from skerry.quantization.rounding.ladder import Ladder
 from skerry.quantization.rounding.metric import Metric
 from skerry.quantization.rounding.scales import narrowest
-from skerry.quantization.rounding.storing import store, store_groups
+from skerry.quantization.rounding.slab_rows import store, store_groups
 from skerry.quantization.rounding.sweeps import GroupsCall, SweepCall, choose_grids, sweep
 
 Searched = BlockFormat | GridFormat | GroupedFormat
 
 _TRIALS = 4
 _GRID_TRIALS = 3
-_NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subnormal, and slow
 
 
 def nesting_of(format: Searched) -> Nesting:
@@ -37,7 +37,7 @@ class Slab:
         self._rows = self._count + -self._count % self._isa.lanes
         self._weights = np.zeros((columns, self._rows), np.float32)
         self._weights[:, : self._count] = values.T
-        self._weights *= abs(self._weights) > _NEGLIGIBLE
+        self._weights *= abs(self._weights) > NEGLIGIBLE
         self._size = min(format.group, columns) if isinstance(format, GroupedFormat) else format.sub_block
         self._groups = np.arange(columns) // self._size
         self._notes = np.zeros((self._groups[-1] + 1, NOTES, self._rows), np.float32)

@@ -10,9 +10,9 @@ from torch import Tensor
 from skerry.layers.decoder import Head, Layer, find
 from skerry.layers.rebuilding import with_weights
 from skerry.quantization.tuning.forms import tunable_format
-from skerry.quantization.tuning.matrices import Matrices, stored_matrices
 from skerry.quantization.tuning.objective import Objective, objective_before
 from skerry.quantization.tuning.ops import GroupedOps
+from skerry.quantization.tuning.placed import PlacedMatrices, stored_matrices
 from skerry.quantization.tuning.quantizer import SLAB_WEIGHTS, FakeQuantizer
 from skerry.quantization.tuning.samples import Sample, batches, step_batches
 from skerry.weights import Weight
@@ -61,7 +61,7 @@ class BlockTuner:
         """`reach` is told how many steps are done."""
         training, held_out = self._with_targets(training, held_out)
         objective = objective_before(self.head, training, seed) if self.head else Objective()
-        block, matrices = with_weights(self.block, self.rounded), Matrices(self.devices)
+        block, matrices = with_weights(self.block, self.rounded), PlacedMatrices(self.devices)
         by_weight = self._quantizers(matrices)
         quantizers = [quantizer for shards in by_weight.values() for quantizer in shards]
         matrices.place_rest(block)
@@ -93,20 +93,20 @@ class BlockTuner:
 
     def _with_targets(self, *groups: Sequence[Sample]) -> list[list[Sample]]:
         """The samples with their source states carried past the block."""
-        matrices = Matrices(self.devices)
+        matrices = PlacedMatrices(self.devices)
         matrices.place_rest(self.block)
         return [
             [replace(sample, source=x) for sample, x in self._outputs(self.block, matrices, group, lambda s: s.source)]
             for group in groups
         ]
 
-    def _advanced(self, block: Layer, matrices: Matrices, samples: Sequence[Sample]) -> list[Sample]:
+    def _advanced(self, block: Layer, matrices: PlacedMatrices, samples: Sequence[Sample]) -> list[Sample]:
         """The samples with their quantized states carried past the block."""
         outputs = self._outputs(block, matrices, samples, lambda sample: sample.quantized)
         return [replace(sample, quantized=x) for sample, x in outputs]
 
     def _outputs(
-        self, block: Layer, matrices: Matrices, samples: Sequence[Sample], state: Callable[[Sample], Tensor]
+        self, block: Layer, matrices: PlacedMatrices, samples: Sequence[Sample], state: Callable[[Sample], Tensor]
     ) -> Iterator[tuple[Sample, Tensor]]:
         for batch in batches(samples, self.pieces.tokens):
             ops = GroupedOps(matrices, [sample.tokens for sample in batch])
@@ -114,7 +114,7 @@ class BlockTuner:
                 outputs = block.forward(ops, torch.cat([state(sample) for sample in batch]).to(ops.device))
             yield from zip(batch, outputs.cpu().split(ops.lengths), strict=True)
 
-    def _quantizers(self, matrices: Matrices) -> dict[Weight, list[FakeQuantizer]]:
+    def _quantizers(self, matrices: PlacedMatrices) -> dict[Weight, list[FakeQuantizer]]:
         quantizers: dict[Weight, list[FakeQuantizer]] = {}
         for source in find(self.block, Weight):
             if (weight := self.rounded.get(source)) and len(weight.shape) > 1 and (format := tunable_format(weight)):
@@ -124,7 +124,9 @@ class BlockTuner:
                     quantizers.setdefault(source, []).append(quantizer)
         return quantizers
 
-    def _find_gradients(self, block: Layer, matrices: Matrices, objective: Objective, batch: Sequence[Sample]) -> None:
+    def _find_gradients(
+        self, block: Layer, matrices: PlacedMatrices, objective: Objective, batch: Sequence[Sample]
+    ) -> None:
         for piece in batches(batch, self.pieces.tokens):
             ops = GroupedOps(matrices, [sample.tokens for sample in piece])
             outputs = block.forward(ops, torch.cat([sample.quantized for sample in piece]).to(ops.device))

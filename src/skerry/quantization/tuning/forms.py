@@ -20,6 +20,7 @@ from skerry.formats import (
 )
 from skerry.formats.codec import read_field, write_field
 from skerry.formats.ggml import F16
+from skerry.layouts.modules import packed
 from skerry.weights import Weight
 
 Tunable = BlockFormat | GridFormat | GroupedFormat
@@ -116,8 +117,7 @@ def written_form(format: Tunable, stored: np.ndarray, form: Form) -> np.ndarray:
         dmin = None if form.dmin is None else halves(form.dmin)
         blocks = replace(unpack(format, stored), codes=codes.reshape(-1, format.block), d=halves(form.d), dmin=dmin)
         return pack(format, blocks).reshape(stored.shape)
-    bits = np.unpackbits(codes.reshape(len(stored), -1, 1)[:, : format.columns], 2, format.bits, "little")
-    stream = np.packbits(bits.reshape(len(stored), -1), 1, "little")
+    stream = packed(codes.reshape(len(stored), -1)[:, : format.columns], format.bits)
     zeros = stored[:, format.zeros_offset :] if format.zero_points else None
     return grouped_rows(format, stream, _scale_bytes(format, form.d), zeros)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from skerry.layers.decoder import Head
-from skerry.quantization.tuning.matrices import Matrices
 from skerry.quantization.tuning.ops import GroupedOps
+from skerry.quantization.tuning.placed import PlacedMatrices
 from skerry.quantization.tuning.samples import Sample
 
 _HEAD_TOKENS = 4096
@@ -38,7 +38,7 @@ def objective_before(head: Head, samples: Sequence[Sample], seed: int) -> Object
 
     It is found on the host, as the head is often the embedding table.
     """
-    matrices, generator = Matrices([torch.device("cpu")]), torch.Generator().manual_seed(seed)
+    matrices, generator = PlacedMatrices([torch.device("cpu")]), torch.Generator().manual_seed(seed)
     matrices.place_rest(head)
     states = torch.cat([sample.source for sample in samples])
     states = states[torch.randperm(len(states), generator=generator)[:_HEAD_TOKENS]]

@@ -13,7 +13,7 @@ from skerry.executor import Chunk
 from skerry.formats import GroupedFormat
 from skerry.ops import Feedforward, Linear, Routes
 from skerry.quantization.tuning.delta import recall_in_runs
-from skerry.quantization.tuning.matrices import Matrices
+from skerry.quantization.tuning.placed import PlacedMatrices
 from skerry.quantization.tuning.visits import Visits
 from skerry.weights import Part
 
@@ -23,7 +23,7 @@ _ALIGNMENT = 8  # `grouped_mm` takes only rows of whole 16 bytes
 class GroupedOps(TorchOps):
     """For whole sequences."""
 
-    def __init__(self, matrices: Matrices, sequences: Sequence[Sequence[int]]) -> None:
+    def __init__(self, matrices: PlacedMatrices, sequences: Sequence[Sequence[int]]) -> None:
         super().__init__(matrices, [Chunk(tokens, 0, (), len(tokens)) for tokens in sequences])
         self._shards = matrices.shards
 

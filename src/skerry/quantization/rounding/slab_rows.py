@@ -9,7 +9,7 @@ from skerry.quantization.encoder.grid import divide
 from skerry.quantization.encoder.runs import RUN, run_fields
 from skerry.quantization.encoder.storage import LaneBlocks, store_blocks
 from skerry.quantization.rounding.blocks import NOTES
-from skerry.quantization.rounding.runs import RUNS, SCALE, D
+from skerry.quantization.rounding.run_choices import RUNS, SCALE, D
 
 
 def store(k: Kernel, format: BlockFormat | GridFormat) -> None:

@@ -27,7 +27,7 @@ def product_type(devices: Sequence[torch.device]) -> torch.dtype:
     return torch.bfloat16 if all(map(native, devices)) else torch.float32
 
 
-class Matrices(TorchWeights):
+class PlacedMatrices(TorchWeights):
     """The first device holds all but the other devices' experts. A weight that was not placed stays packed."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
