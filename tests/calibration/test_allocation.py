@@ -81,6 +81,7 @@ def test_rules_bind_the_choice_and_the_least_size_that_is_named_works(structured
         ({"calibration": "absent.txt"}, "no calibration file at absent.txt"),
         ({"calibration": __file__, "effort": "fast"}, "no calibration"),
         ({"calibration_tokens": 0}, "calibration_tokens must be"),
+        ({"seed": 2**64}, "seed must be"),
         ({"save_rules": __file__}, "already exists"),
     ],
 )

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import weakref
 
 import gguf
@@ -8,7 +10,7 @@ import pytest
 import skerry
 from skerry import SkerryError
 from skerry.quantization import pipeline, tuning, work
-from skerry.quantization.calibration import gathering, knowledge, probes, statistics
+from skerry.quantization.calibration import gathering, knowledge, probes, smoothing, statistics
 from skerry.quantization.method import EFFORTS
 from skerry.quantization.rounding import stage
 from tests.calibration.support import divergence, quantize, spy
@@ -73,6 +75,8 @@ def test_every_kind_of_layer_is_calibrated_and_written_as_it_was_measured(tiny, 
     measured = divergence(model.reference, calibrated.path)
     assert measured < divergence(model.reference, fast.path)
     assert calibrated.divergence.kl_divergence == pytest.approx(measured, rel=0.35)
+    mixed = quantize(model.folder, tmp_path / "mixed", size=int(1.1 * calibrated.size))
+    assert divergence(model.reference, mixed.path) < measured
 
 
 @pytest.mark.parametrize("scheme", ["W4A16_G32", "W8A8", "W8A8_STATIC"])
@@ -82,6 +86,13 @@ def test_calibration_improves_the_folder_formats(structured, tmp_path, scheme):
     calibrated = quantize(folder, tmp_path / "calibrated", scheme=scheme)
     allowed = 4 if "STATIC" in scheme else 0.8  # one scale for all tokens is coarser than one for each
     assert divergence(reference, calibrated.path) < allowed * divergence(reference, fast.path)
+
+
+def test_static_scales_gain_by_stronger_smoothing(structured, tmp_path, monkeypatch):
+    strong = quantize(structured[0], tmp_path / "strong", scheme="W8A8_STATIC")
+    monkeypatch.setattr(smoothing, "_STATIC_STRENGTH", smoothing._STRENGTH)
+    usual = quantize(structured[0], tmp_path / "usual", scheme="W8A8_STATIC")
+    assert divergence(structured[1], strong.path) < divergence(structured[1], usual.path)
 
 
 def test_an_importance_matrix_decides_which_columns_are_kept_best(structured, tmp_path):
@@ -128,6 +139,26 @@ def test_a_rounded_layer_that_was_damaged_while_it_waited_is_rounded_again(struc
     flip_a_bit(next(tmp_path.glob("*.unfinished/*/*")))
     assert quantize(structured[0], tmp_path / "out.gguf", scheme="Q4_0").path.read_bytes() == whole
     assert len(kept) == 15 + 2  # each once, the one that failed, and the damaged one
+
+
+KILLED = """
+import os, sys, skerry
+from skerry.checkpoints import gguf_writer
+write = gguf_writer._write_tensor
+gguf_writer._write_tensor = lambda file, tensor: os._exit(9) if "blk.1" in tensor.name else write(file, tensor)
+skerry.quantize(*sys.argv[1:], scheme="Q4_0", calibration_tokens=256, threads=1)
+"""
+
+
+def test_a_killed_run_leaves_no_output_and_the_next_only_writes(own_copy, tmp_path, monkeypatch):
+    out = tmp_path / "out.gguf"
+    assert subprocess.run([sys.executable, "-c", KILLED, own_copy, out]).returncode == 9
+    assert not out.exists()
+    stages, kept = spy(monkeypatch, gathering, "MomentSums"), spy(monkeypatch, work.Work, "keep")
+    quantize(own_copy, out, scheme="Q4_0", calibration_tokens=256)
+    assert (stages, kept, sorted(path.name for path in tmp_path.iterdir())) == ([], [], ["out.gguf", "source"])
+    again = quantize(own_copy, tmp_path / "again", scheme="Q4_0", calibration_tokens=256)
+    assert out.read_bytes() == again.path.read_bytes()
 
 
 def test_statistics_serve_a_second_size_but_never_once_stale_or_damaged(own_copy, tmp_path, monkeypatch):

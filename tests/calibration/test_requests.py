@@ -14,6 +14,7 @@ from skerry.quantization.calibration import draw_samples
 from skerry.quantization.stages import stages_of
 from skerry.text import load_text
 from tests.calibration.support import TOKENS, quantize, spy
+from tests.layouts.make_fixtures import FIXTURES
 from tests.quantization.importance_files import write_gguf
 from tests.quantization.models import copy_with_value, open_model, tensors_in
 from tests.text.tiny_tokenizer import save_tokenizer
@@ -178,3 +179,31 @@ def test_a_folder_that_is_stored_as_planned_is_copied(structured, tmp_path):
     second = quantize(first.path, tmp_path / "second", scheme="W4A16_G32")
     with skerry.load(first.path, threads=1) as theirs, skerry.load(second.path, threads=1) as ours:
         np.testing.assert_array_equal(ours.logits(TOKENS[0]), theirs.logits(TOKENS[0]))
+
+
+@pytest.mark.parametrize("fixture", ["fp8_fused", "mxfp4", "gptq_moe_ordered", "ct_w8a8_static_moe"])
+@pytest.mark.parametrize("format", ["gguf", "compressed-tensors"])
+def test_a_quantized_folder_goes_through_every_step(tmp_path, monkeypatch, fixture, format):
+    monkeypatch.setattr(tuning, "STEPS", 2)
+    made = quantize(
+        FIXTURES / fixture, tmp_path / "out", format=format, size="1GiB", effort="tuned", calibration_tokens=256
+    )
+    with skerry.load(FIXTURES / fixture, threads=1) as theirs, skerry.load(made.path, threads=1) as ours:
+        expected, found = (model.logits(list(range(3, 35))) for model in (theirs, ours))
+    assert np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.08
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("options", [{"bits": 6}, {"scheme": "W8A8_STATIC"}, {"format": "awq"}], ids=str)
+def test_matrices_of_zeros_or_next_to_nothing_give_finite_weights(tmp_path, monkeypatch, options):
+    def initialize(name, tensor, generator):
+        if "layers.0" in name and ("v_proj" in name or "gate_up_proj" in name):
+            tensor *= 0 if "v_proj" in name else 1e-20
+        elif "layers.1" in name and "down_proj" in name:
+            tensor[0] = 0
+
+    monkeypatch.setattr(tuning, "STEPS", 2)
+    save_tiny(tmp_path, "granitemoe", initialize=initialize, num_hidden_layers=2)
+    made = quantize(tmp_path, tmp_path / "out", effort="tuned", calibration_tokens=256, **options)
+    assert all(np.isfinite(weight.floats()).all() for weight in open_model(made.path).decoder.weights)
+    assert made.divergence.kl_divergence < 0.05

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,10 @@ import pytest
 
 from skerry.checkpoints.gguf_writer import PlannedTensor, typed_metadata, write_gguf
 from skerry.errors import SkerryError
+from skerry.formats import GGUF_FORMATS
+from skerry.quantization.exports.gguf_metadata import recipe_metadata
 from skerry.quantization.rounding import pieces
+from skerry.rules import SCHEMES
 from tests.quantization.models import copy_with_value, open_model
 from tests.quantizing import quantize_fast
 
@@ -52,15 +56,36 @@ def test_a_gguf_source_gives_the_same_file_as_its_folder(folder, tmp_path):
 
 def test_descriptive_metadata_is_kept(dense, tmp_path):
     plain = open_model(quantize(dense, tmp_path / "plain.gguf", "Q8_0").path).checkpoint
-    added = {
-        key: gguf.GGUFValue("é", gguf.GGUFValueType.STRING) for key in ("general.license", "quantize.imatrix.file")
-    }
+    dropped = ("quantize.imatrix.file", "general.quantized_by", "general.uuid")
+    added = dict.fromkeys(("general.license", *dropped), gguf.GGUFValue("é", gguf.GGUFValueType.STRING))
     tensors = [PlannedTensor(t.name, t.format, t.shape, lambda t=t: iter([t.read()])) for t in plain.tensors.values()]
     write_gguf(tmp_path / "source.gguf", typed_metadata(plain) | added, tensors, force=False)
     fields = gguf.GGUFReader(quantize(tmp_path / "source.gguf", tmp_path / "out.gguf", "Q4_0").path).fields
     assert fields["general.license"].contents() == "é"
     assert fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_0
-    assert "quantize.imatrix.file" not in fields
+    assert fields.keys().isdisjoint(dropped)
+
+
+def test_every_scheme_and_mix_has_a_file_type_that_llama_cpp_knows(dense):
+    table = open_model(dense).decoder.embed.table
+    headers = {name: recipe_metadata({}, name, {}) for name in SCHEMES}
+    headers |= {name: recipe_metadata({table: format}, None, {}) for name, format in GGUF_FORMATS.items()}
+    for name, header in headers.items():
+        assert name in gguf.LlamaFileType(header["general.file_type"].value).name
+
+
+def test_the_header_has_what_the_specification_requires(folder, tmp_path):
+    reader = gguf.GGUFReader(quantize(folder, tmp_path / "out.gguf").path)
+    fields, types = reader.fields, gguf.GGUFValueType
+    architecture = fields["general.architecture"].contents()
+    assert re.fullmatch("[a-z0-9]+", architecture)
+    counts = ["context_length", "embedding_length", "block_count", "feed_forward_length", "attention.head_count"]
+    for key in ("general.quantization_version", "general.file_type", *(f"{architecture}.{each}" for each in counts)):
+        assert fields[key].types == [types.UINT32], key
+    assert fields[f"{architecture}.attention.layer_norm_rms_epsilon"].types == [types.FLOAT32]
+    assert all(re.fullmatch(r"[a-z0-9_]+(\.[a-z0-9_]+)+", key) for key in fields if not key.startswith("GGUF."))
+    for tensor in reader.tensors:
+        assert (len(tensor.name) < 64, len(tensor.shape) <= 4, tensor.data_offset % 32) == (True, True, 0)
 
 
 def test_a_file_is_replaced_only_by_force(dense, tmp_path):

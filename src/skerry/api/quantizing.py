@@ -22,6 +22,7 @@ from skerry.rules import write_rules
 from skerry.user_files import user_path
 
 _MOST_TOKENS = 1 << 22
+_LARGEST_SEED = 2**63 - 1  # which torch and a GGUF header both hold
 
 
 def quantize(
@@ -74,7 +75,7 @@ def quantize(
     _check_saved(saved, request, inputs)
     rule_file = open_rules(rules)
     tokens = whole_number("calibration_tokens", calibration_tokens, 1, _MOST_TOKENS)
-    seed = whole_number("seed", seed, 0)
+    seed = whole_number("seed", seed, 0, _LARGEST_SEED)
     own_threads, devices = check_threads(threads), tuning_devices(device) if effort == "tuned" else ()
     address = None if cluster is None else checked_address(cluster)
 

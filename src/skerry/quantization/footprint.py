@@ -26,7 +26,7 @@ def check_memory(decoder: Decoder, tuned_tokens: int, devices: Sequence[str]) ->
     """Only the largest arrays are counted, so whatever is refused could not have fitted."""
     limit = memory_limit()
     for needed, what, remedy in _needs(decoder, tuned_tokens, devices):
-        if limit is not None and needed > limit:
+        if needed > limit:
             raise SkerryError(
                 f"{what} needs at least {size_text(needed)} of memory, and there is {size_text(limit)}. "
                 f"Use a machine with more, or {remedy}."

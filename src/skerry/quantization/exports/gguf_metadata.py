@@ -14,7 +14,7 @@ from skerry.quantization.exports.lineage import HUB, read_lineage
 from skerry.quantization.source import source_name
 from skerry.weights import Weight
 
-_NOT_INHERITED = "quantize."  # how the source itself was rounded
+_NOT_INHERITED = ("quantize.", "general.quantized_by", "general.uuid")  # these are about the source's own rounding
 _RECIPE = "quantize.skerry."
 _General, _Type = gguf.Keys.General, gguf.GGUFValueType
 
@@ -42,7 +42,7 @@ def recipe_metadata(
 
 
 def _entry(value: str | int | float) -> gguf.GGUFValue:
-    if isinstance(value, int) and -(2**63) <= value < 2**63:
+    if isinstance(value, int):
         return gguf.GGUFValue(int(value), _Type.INT64)
     if isinstance(value, float):
         return gguf.GGUFValue(value, _Type.FLOAT64)
