@@ -14,7 +14,8 @@ from skerry.api.sources import fit_rules, open_model, open_rules
 from skerry.cli.commands import app
 from skerry.cluster import checked_address
 from skerry.cluster.splitting import Node, Pin, evened, pins_of, split
-from skerry.rules import read_rules, write_rules
+from skerry.rules import write_rules
+from tests.rules.support import read_rules
 from tests.tiny import save_tiny
 
 A, B, C = NODES = [Node(name, name, f"{name}.example", f"10.0.0.{n}", 1, None) for n, name in enumerate("abc", 1)]

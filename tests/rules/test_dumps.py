@@ -1,21 +1,20 @@
 """Dumps, against what hooks on transformers' modules see."""
 
 import contextlib
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import skerry
+from skerry.api import dumps
+from skerry.checkpoints import safetensors_writer
 from tests.models.running import TOKENS, assert_same_logits
+from tests.rules.support import dumped
 from tests.tiny import reference_logits
 
 PROMPT = TOKENS[:20]
-
-
-def dumped(folder, step=0):
-    files = folder.glob(f"*.{step:06d}.*.safetensors")
-    return {path.name.split(".", 2)[2].removesuffix(".safetensors"): load_file(path) for path in files}
 
 
 def seen_by_transformers(reference):
@@ -90,6 +89,35 @@ def test_other_kinds_of_layer(tiny, rule_file, tmp_path, variant, part):
     ) as model:
         assert_same_logits(model.logits(PROMPT), source.logits[: len(PROMPT)])
     assert len(dumped(tmp_path)[f"model.layers.0.{part}"]["output"]) == len(PROMPT)
+
+
+@pytest.mark.parametrize("cause", ["half of the room", "limit of 5 files", "No space left"])
+def test_dumps_stop_once_and_the_model_runs_on(tiny, rule_file, tmp_path, monkeypatch, caplog, cause):
+    source, folder, room = tiny("granite").folder, tmp_path / "dumps", 22_000  # a step's two files take about 4,000
+    whole = safetensors_writer.arrays_file
+
+    def used():
+        return sum(file.stat().st_size for file in folder.iterdir())
+
+    def until_the_disk_is_full(tensors):
+        yield from whole(tensors)
+        if len(list(folder.iterdir())) > 6:
+            raise OSError(28, "No space left on device")
+
+    if cause == "half of the room":
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=room - used()))
+    elif cause == "No space left":
+        monkeypatch.setattr(safetensors_writer, "arrays_file", until_the_disk_is_full)
+    else:
+        monkeypatch.setattr(dumps, "MOST_FILES", 5)
+    answers = []
+    for rules in (None, rule_file(f"- {{match: {{name: '*layernorm', layers: 0}}, dump: '{folder}'}}")):
+        with skerry.load(source, rules=rules, threads=1) as model:
+            shutil.rmtree(folder, ignore_errors=True)  # as a user may at any time
+            answers.append(model.generate(PROMPT[:1], max_tokens=8, temperature=0, ignore_eos=True).tokens)
+    assert answers[0] == answers[1]
+    assert [len(dumped(folder, step)) for step in range(8)] == [2, 2, 2, 0, 0, 0, 0, 0]
+    assert len(caplog.messages) == 1 and "stop at step 3" in caplog.text and cause in caplog.text
 
 
 def test_a_folder_that_cannot_be_made_is_refused_at_load(tiny, rule_file):

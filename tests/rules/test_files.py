@@ -2,16 +2,18 @@
 
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from skerry import SkerryError
+from skerry import SkerryError, patterns
 from skerry.formats import F32, FORMATS, GroupedScheme, format_name, format_named
 from skerry.planning import plan_formats
-from skerry.rules import Match, Rule, patterns, read_rule_file, read_rules, write_rules
+from skerry.rules import Match, Rule, read_rule_file, subject, write_rules
 from skerry.rules.devices import mapped_device, read_device_map
 from skerry.rules.layer_ranges import Layers
 from tests.models.running import load
+from tests.rules.support import read_rules
 
 # Users keep files like this one. It must read the same in every later release.
 EVERY_KEY = """\
@@ -56,10 +58,11 @@ ITS_RULES = [
         EVERY_KEY.encode(),
         EVERY_KEY.replace("\n", "\r\n").encode("utf-8-sig"),
         EVERY_KEY.encode("utf-16"),
+        EVERY_KEY.replace("F32\n", "F32 \t\n").replace("device: ", "device:\t"),
         f"---\n{EVERY_KEY}...\n".encode(),
         EVERY_KEY.replace("role", "Role").replace("router", "Router").replace("Q6_K", "q6_k").replace("cpu", "CPU"),
     ],
-    ids=["plain", "Windows", "UTF-16", "markers", "letter case"],
+    ids=["plain", "Windows", "UTF-16", "tabs", "markers", "letter case"],
 )
 def test_every_key_reads_as_it_always_has(rule_file, saved):
     assert read_rules(rule_file(saved)) == ITS_RULES
@@ -100,6 +103,11 @@ def test_format_names(name, scheme):
         ("- match: {regex: '('}\n  device: cpu", "line 1: .*not a regular expression"),
         ("- match: {regex: '((a{999}){999}){999}'}\n  device: cpu", "repeat counts"),
         ("- match: {regex: '((a{0000000000999}){999,})'}\n  device: cpu", "repeat counts"),
+        ("- match: {regex: '%s'}\n  device: cpu" % ("(" * 20 + "a" + ")+" * 20), "repeat counts"),
+        ('- match: {regex: "(?x)(a{9#\\n99}){9#\\n99}"}\n  device: cpu', "special group"),
+        ('- match: {regex: "a\\.b"}\n  device: cpu', "Single quotes keep a backslash"),
+        ("- match: {layers: [&a '" + "1," * 2000 + "1'" + ", *a" * 1000 + "]}", "what its aliases stand for"),
+        ("- match: {}\n  dump: ~no-such-user/dumps", "user who does not exist"),
         ("- match: {name: *q_proj*}\n  device: cpu", "line 1: .*Put quotes"),
         ("- match: {}\n  format: F32\n  match: {}", "line 3: match is given twice"),
         ("- match: {}\n  format:", "format needs one value"),
@@ -111,6 +119,7 @@ def test_format_names(name, scheme):
         ("- match: !!python/object/apply:os.getcwd []", "no YAML tags"),
         ("- &a [*a]", "not defined"),
         ("- &a0 [x, x]\n" + "".join(f"- &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)), "what its aliases stand for"),
+        ("[" * 50, "may nest"),
         ("[" * 5000, "may nest"),
         ("- {device: cpu, match: {name: &a [%s], regex: *a, gguf_name: *a}}" % ("x," * 500), "may hold 10,000 rules"),
         (b"#" * (1 << 20) + b"\n", "larger than the 1 MiB"),
@@ -128,6 +137,16 @@ def test_a_runaway_regular_expression_is_stopped(tiny, rule_file, monkeypatch):
     path = rule_file("- {match: {regex: '^(.|..?|.*)*(.*)*\\2\\1[0-9]$'}, device: cpu}")
     with pytest.raises(SkerryError, match=r"yaml:1: The regular expression .* takes more than"):
         read_rules(path, load(tiny("qwen3-moe").folder))
+
+
+def test_the_time_for_all_matching_is_checked_before_each_search(tiny, rule_file, monkeypatch):
+    searches = []
+    monkeypatch.setattr(subject, "time", SimpleNamespace(thread_time=lambda: 7.0 * len(searches)))
+    monkeypatch.setattr(Match, "fits_name", lambda match, name: not match.regex or searches.append(name))
+    path = rule_file("- {match: {role: expert, regex: slow}, device: cpu}")
+    with pytest.raises(SkerryError, match=r"yaml:1: Matching took more than 20 s"):
+        read_rules(path, load(tiny("qwen3-moe").folder))
+    assert len(searches) == 3
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import yaml
 import skerry
 from skerry.formats import format_name
 from skerry.planning import plan_formats
-from skerry.rules import deciding_rule, read_rule_file, read_rules
+from skerry.rules import deciding_rule, read_rule_file
 from skerry.rules.ktransformers.modules import ModuleTree
 from tests.models.running import load
-from tests.rules.test_dumps import dumped
-from tests.rules.test_loading import PROMPT, distance, logits, w8a8_reference
+from tests.rules.support import PROMPT, distance, dumped, logits, read_rules
+from tests.rules.test_loading import w8a8_reference
 
 NPU_FILE = Path("/work/shared/sources/ktransformers-qwen3-moe-npu.yaml")
 LINEAR, EXPERTS, MODEL = "KTransformersLinear", "KTransformersExperts", "KQwen2MoeModel"
@@ -149,6 +149,7 @@ def test_transfer_map_places_what_no_rule_does(plan):
         (rule("x", operator=EXPERTS, prefill_op="KLinearTorch"), "operator KLinearTorch"),
         (rule("x", operator=LINEAR, num_bits=3), "num_bits of 3"),
         (rule("x", generate_devise="cpu"), "line 6: .*Did you mean generate_device"),
+        (rule("x", operator=MODEL, transfer_map={"1-2": "cpu"}), "whole number of 0 or more, not '1-2'"),
         (rule("x", dump_enable=True), "needs a dump_dir"),
         (rule(), "needs a name, a class or both"),
         (rule("self_attn", operator=LINEAR), "in place of model.layers.0.self_attn,"),

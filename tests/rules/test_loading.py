@@ -14,21 +14,10 @@ from skerry.api.inspection import inspect
 from skerry.cli.commands import app
 from skerry.formats import format_name
 from skerry.planning import plan_formats
-from skerry.rules import read_rules
 from tests.layouts.make_fixtures import FIXTURES
 from tests.models.running import TOKENS, load
+from tests.rules.support import PROMPT, distance, logits, read_rules
 from tests.tiny import load_reference, reference_logits
-
-PROMPT = TOKENS[:40]
-
-
-def logits(folder, prompt=PROMPT, **options):
-    with skerry.load(folder, threads=1, **options) as model:
-        return model.logits(prompt)
-
-
-def distance(actual, expected):
-    return np.median(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
 def w8a8_reference(folder, is_rounded):

@@ -16,14 +16,22 @@ from skerry.user_files import reading
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000  # with every alias written out
 MOST_DEPTH = 16
+_CHARACTERS_PER_VALUE = 32  # a long text counts as several, or aliases could multiply it without limit
+_ADVICE = (
+    ("alias", " Put quotes round a pattern that starts with *."),
+    ("nesting", f" A rule file may nest {MOST_DEPTH} levels deep."),
+    ("escape", " Single quotes keep a backslash as it is."),
+    ("cannot start any token", " Indent with spaces, and put quotes round a value that starts with a symbol."),
+)
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # only libyaml takes a tab where YAML allows one
 
 
 @dataclass(frozen=True)
 class Node:
     path: Path
     line: int
-    value: "str | list[Node] | dict[str, tuple[Node, Node]] | None"  # a mapping holds each key's node and its value's
-    size: int = 1
+    value: "Value"
+    size: int = 1  # in values, with its aliases written out
 
     @property
     def origin(self) -> str:
@@ -62,15 +70,22 @@ class Node:
             raise self.error(f"{key} needs a value.")
         return self.value if isinstance(self.value, list) else [self]
 
-    def entries(self, what: str, known: Collection[str] | None = None) -> dict[str, "Node"]:
+    def pairs(self, what: str) -> dict[str, tuple["Node", "Node"]]:
+        """Each key as it was written and its value, by the key in lower case."""
         if not isinstance(self.value, dict):
             raise self.error(f"{what} must be a mapping of keys to values.")
-        for key, (node, _) in self.value.items():
+        return self.value
+
+    def entries(self, what: str, known: Collection[str] | None = None) -> dict[str, "Node"]:
+        for key, (node, _) in self.pairs(what).items():
             if known is not None and key not in known:
                 raise node.error(
                     f"{what} has no key {key[:80]!r}.{did_you_mean(key, known)} The keys are {', '.join(known)}."
                 )
-        return {key: value for key, (_, value) in self.value.items()}
+        return {key: value for key, (_, value) in self.pairs(what).items()}
+
+
+Value = str | list[Node] | dict[str, tuple[Node, Node]] | None  # a mapping holds each key's node and its value's
 
 
 def read_document(path: Path) -> Node:
@@ -79,10 +94,10 @@ def read_document(path: Path) -> Node:
     if len(data) > MOST_BYTES:
         raise SkerryError(f"{path} is larger than the {MOST_BYTES >> 20} MiB that a rule file may be. Check the path.")
     try:
-        return _Composer(path, yaml.parse(data, yaml.SafeLoader)).document()
+        return _Composer(path, yaml.parse(data, _PARSER)).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = " Put quotes round a pattern that starts with *." if "alias" in (error.context or "") else ""
+        advice = next((advice for word, advice in _ADVICE if word in f"{error.context} {error.problem}"), "")
         raise Node(path, line, None).error(f"This is not valid YAML: {error.problem}.{advice}") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise SkerryError(f"{path} is not UTF-8 text. A rule file is YAML; check the path, or convert it.") from None
@@ -113,16 +128,18 @@ class _Composer:
         if (tag := getattr(event, "tag", None)) and not tag.endswith((":str", ":int", ":bool", ":seq", ":map")):
             raise here.error(f"A rule file takes no YAML tags, such as {tag[:80]}. Put quotes round the value.")
         before = self._values
+        value: Value
         self._count(1, here)
         if isinstance(event, yaml.ScalarEvent):
+            self._count(len(event.value) // _CHARACTERS_PER_VALUE, here)
             is_null = not event.style and event.value.lower() in ("", "~", "null")
-            node = here if is_null else Node(here.path, here.line, event.value)
+            value = None if is_null else event.value
         else:
             items = []
             while isinstance(inner := next(self._events), yaml.NodeEvent):
                 items.append(self._node(inner, depth + 1))
             value = _mapping(items) if isinstance(event, yaml.MappingStartEvent) else items
-            node = Node(here.path, here.line, value, self._values - before)
+        node = Node(here.path, here.line, value, self._values - before)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
@@ -142,7 +159,5 @@ def _mapping(items: list[Node]) -> dict[str, tuple[Node, Node]]:
             raise key.error(f"{name[:80]} is given twice. Start each rule with a dash, and give each key once.")
         entries[name] = key, value
     for merged in entries.pop("<<")[1].one_or_more("<<") if "<<" in entries else ():
-        if not isinstance(merged.value, dict):
-            raise merged.error("<< takes a mapping.")
-        entries = merged.value | entries
+        entries = merged.pairs("What follows <<") | entries
     return entries

@@ -2,14 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from skerry.errors import SkerryError, nearest
+from skerry.errors import nearest
 from skerry.rules.rule import Match, Rule
 from skerry.rules.spellings import HEAD, expert_modules, is_called, tied_head
-from skerry.rules.subject import Fitted, Patience, Remark, Subject
+from skerry.rules.subject import Fitted, Patience, Remark, Subject, blaming
 from skerry.weights import Weight
 
 
@@ -17,13 +17,11 @@ from skerry.weights import Weight
 class OwnRules:
     rules: tuple[Rule, ...] = ()
 
-    def fit(self, model: Subject | None) -> Fitted:
-        if model is None or not self.rules:
-            return Fitted(self.rules)
+    def fit(self, model: Subject) -> Fitted:
         finder, fitted, unmatched, remarks = _Finder(model), [], [], []
         for rule in self.rules:
-            with _blaming(rule):
-                found = finder.weights(rule.match, rule.origin)
+            with blaming(rule.origin):
+                found = finder.weights(rule.match)
             if found:
                 role = rule.match.role if all(weight.role == rule.match.role for weight in found) else None
                 fitted.append(replace(rule, match=Match(role=role, among=frozenset(weight.name for weight in found))))
@@ -31,20 +29,12 @@ class OwnRules:
                 unmatched.append(rule)
         working = {(rule.origin, replace(rule, match=Match())) for rule in fitted}
         for rule in unmatched:
-            with _blaming(rule):
+            with blaming(rule.origin):
                 if (rule.origin, replace(rule, match=Match())) not in working:
-                    remarks.append(Remark(rule.origin, f"matches nothing: {finder.reason(rule.match, rule.origin)}"))
-                elif slip := finder.unknown_name(rule.match, rule.origin):  # any item of a list will do
+                    remarks.append(Remark(rule.origin, f"matches nothing: {finder.reason(rule.match)}"))
+                elif slip := finder.unknown_name(rule.match):  # any item of a list will do
                     remarks.append(Remark(rule.origin, f"has a pattern that matches nothing: {slip}"))
         return Fitted(tuple(fitted), tuple(dict.fromkeys(remarks)))
-
-
-@contextmanager
-def _blaming(rule: Rule) -> Iterator[None]:
-    try:
-        yield
-    except SkerryError as error:
-        raise SkerryError(f"The rule at {rule.origin}: {error}") from None
 
 
 class _Finder:
@@ -55,34 +45,36 @@ class _Finder:
         if table := tied_head(weights):
             self._views[replace(table, name=f"{HEAD}.weight", gguf_name="output.weight", role="head")] = table
 
-    def weights(self, match: Match, origin: str) -> list[Weight]:
-        unnamed, found = replace(match, name=None, regex=None), []
-        patterns = [each for each in (Match(name=match.name), Match(regex=match.regex)) if each != Match()]
-        self._patience.check(origin)
-        for view in filter(unnamed.holds_for, self._views):
-            if match.regex:
-                self._patience.check(origin)
-            if all(is_called(view, self._architecture, pattern.fits_name) for pattern in patterns):
-                found.append(self._views[view])
-        return found
+    def weights(self, match: Match) -> list[Weight]:
+        self._patience.check()
+        views = list(filter(replace(match, name=None, regex=None).holds_for, self._views))
+        for pattern in (Match(name=match.name), Match(regex=match.regex)):
+            if pattern != Match():
+                views = [view for view in views if is_called(view, self._architecture, partial(self._fits, pattern))]
+        return [self._views[view] for view in views]
 
-    def reason(self, match: Match, origin: str) -> str:
+    def _fits(self, pattern: Match, name: str) -> bool:
+        if pattern.regex:  # a weight has a name for each expert, and each search may be slow
+            self._patience.check()
+        return pattern.fits_name(name)
+
+    def reason(self, match: Match) -> str:
         views = list(self._views)
-        if match.role and not self.weights(Match(role=match.role), origin):
+        if match.role and not self.weights(Match(role=match.role)):
             roles = dict.fromkeys(view.role for view in views)
             return f"the model has no {match.role}. Its roles are {', '.join(roles)}."
-        if match.layers is not None and not self.weights(Match(layers=match.layers), origin):
+        if match.layers is not None and not self.weights(Match(layers=match.layers)):
             return f"the model's layers are 0-{max(view.layer or 0 for view in views)}."
-        return self.unknown_name(match, origin) or "no weight meets all of its conditions at once."
+        return self.unknown_name(match) or "no weight meets all of its conditions at once."
 
-    def unknown_name(self, match: Match, origin: str) -> str | None:
+    def unknown_name(self, match: Match) -> str | None:
         views = list(self._views)
         for pattern, alone in ((match.name, Match(name=match.name)), (match.regex, Match(regex=match.regex))):
-            if pattern and not self.weights(alone, origin):
-                if any(alone.fits_name(f"{each}.weight") for view in views for each in expert_modules(view)):
+            if pattern and not self.weights(alone):
+                if any(self._fits(alone, f"{each}.weight") for view in views for each in expert_modules(view)):
                     return "a layer's experts share their settings, so a pattern must take all of them."
                 return f"no weight is called {pattern[:80]}.{nearest_name(pattern, [view.name for view in views])}"
-        if match.gguf_name and not self.weights(Match(gguf_name=match.gguf_name), origin):
+        if match.gguf_name and not self.weights(Match(gguf_name=match.gguf_name)):
             names = [view.gguf_name for view in views]
             return f"no weight is called {match.gguf_name[:80]}.{nearest_name(match.gguf_name, names)}"
         return None

@@ -3,13 +3,12 @@
 They give llama-quantize's types for a run with no importance matrix, or with one where it cannot do without.
 """
 
-import difflib
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from types import MappingProxyType
 
-from skerry.errors import SkerryError
+from skerry.errors import SkerryError, did_you_mean
 from skerry.formats import F32, FORMATS, FloatFormat
 from skerry.rules.rule import Match, Rule
 from skerry.weights import Role, Weight
@@ -67,13 +66,15 @@ def projects_down(weight: Weight) -> bool:
     return fnmatchcase(weight.gguf_name, _DOWN)
 
 
-def scheme_named(name: str) -> str:
-    """The scheme's usual spelling, from any letter case or alias."""
-    wanted = name.strip().upper()
+def scheme_named(name: str, others: Collection[str] = ()) -> str:
+    """The mix's usual spelling, from any letter case or alias. A refusal also offers the `others`."""
+    wanted = name.strip().upper().replace("-", "_")
     wanted = _ALIASES.get(wanted, wanted)
     if wanted not in SCHEMES:
-        nearest = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(wanted, SCHEMES, 1))
-        raise SkerryError(f"There is no scheme called {name!r}.{nearest} The schemes are {', '.join(SCHEMES)}.")
+        known = (*SCHEMES, *others)
+        raise SkerryError(
+            f"There is no scheme called {name!r}.{did_you_mean(name, known)} The schemes are {', '.join(known)}."
+        )
     return wanted
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Protocol
 
-from skerry.rules.rule import Rule
 from skerry.rules.subject import Fitted, Subject
 from skerry.user_files import user_path
 
@@ -13,7 +12,7 @@ from skerry.user_files import user_path
 class RuleFile(Protocol):
     """Checked as far as it can be without a model."""
 
-    def fit(self, model: Subject | None) -> Fitted: ...
+    def fit(self, model: Subject) -> Fitted: ...
 
 
 def read_rule_file(path: str | os.PathLike[str], device_map: Mapping[str, str] = MappingProxyType({})) -> RuleFile:
@@ -26,10 +25,5 @@ def read_rule_file(path: str | os.PathLike[str], device_map: Mapping[str, str] =
         raise root.error("A rule file is a YAML list. Start each rule with a dash, as in `- match: {role: expert}`.")
     if any("replace" in node.entries("A rule") for node in nodes):
         injections = (ktransformers.read_injection(node, device_map) for node in nodes)
-        return ktransformers.Injections(root.path, tuple(injections))
+        return ktransformers.Injections(tuple(injections))
     return fitting.OwnRules(schema.read_own_rules(nodes, device_map))
-
-
-def read_rules(path: str | os.PathLike[str], model: Subject | None = None) -> list[Rule]:
-    """Give the `model` wherever there is one. It knows its weights' other names, and a KTransformers file needs it."""
-    return list(read_rule_file(path).fit(model).rules)

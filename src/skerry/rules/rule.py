@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from skerry.formats import Format, GroupedScheme
-from skerry.rules.patterns import regex_finds
+from skerry.patterns import regex_finds
 from skerry.weights import Role, Weight
 
 Setting = Literal["format", "generate_device", "prefill_device", "prefill_threshold", "dump", "node"]

@@ -7,16 +7,18 @@ from typing import Any, get_args
 
 from skerry.errors import did_you_mean
 from skerry.formats import GGUF_FORMATS, format_named
+from skerry.patterns import compiled
 from skerry.rules.devices import device_named, mapped_device
 from skerry.rules.document import Node
 from skerry.rules.layer_ranges import Layers
-from skerry.rules.patterns import LONGEST_PATTERN, compiled
 from skerry.rules.rule import Match, Rule
+from skerry.user_files import user_path
 from skerry.weights import Role
 
 _CONDITIONS = ("role", "name", "regex", "gguf_name", "layers")
 _SETTINGS = ("format", "device", "generate_device", "prefill_device", "prefill_threshold", "dump", "node")
 _LONGEST_NODE_NAME = 255
+_LONGEST_PATTERN = 2000
 MOST_RULES = 10_000  # counting each combination of a match's lists
 
 
@@ -63,14 +65,13 @@ def read_folder(node: Node, key: str) -> Path:
     text = node.text(key)
     if text.lower() in ("true", "false", "yes", "no", "on", "off") or not text.isprintable():
         raise node.error(f"{key} takes a folder, such as dumps/, not {text[:80]!r}.")
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        raise node.error(f"{text[:80]} starts with the home of a user who does not exist.") from None
+    if str(folder := user_path(key, text)).startswith("~"):
+        raise node.error(f"{text[:80]} starts with the home of a user who does not exist.")
+    return folder
 
 
 def read_regex(node: Node, key: str) -> str:
-    pattern = node.text(key)
+    pattern = _pattern(node, key)
     with node.blamed():
         compiled(pattern)
     return pattern
@@ -107,6 +108,10 @@ def _node_name(node: Node) -> str:
 
 
 def _glob(node: Node, key: str) -> str:
-    if len(node.text(key)) > LONGEST_PATTERN:
-        raise node.error(f"A pattern may have {LONGEST_PATTERN} characters.")
-    return node.text(key).strip()
+    return _pattern(node, key).strip()
+
+
+def _pattern(node: Node, key: str) -> str:
+    if len(node.text(key)) > _LONGEST_PATTERN:
+        raise node.error(f"A pattern may have {_LONGEST_PATTERN:,} characters. Split this one over several rules.")
+    return node.text(key)

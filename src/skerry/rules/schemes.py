@@ -1,9 +1,8 @@
 """Schemes of both families: llama.cpp's mixes, and those such as W4A16 that give one format to the blocks' matrices."""
 
-from skerry.errors import SkerryError, did_you_mean
 from skerry.formats import GroupedScheme, format_name, grouped_scheme_named
 from skerry.formats.names import GROUPED_NAMES
-from skerry.rules.mixes import SCHEMES, scheme_named
+from skerry.rules.mixes import scheme_named
 from skerry.rules.rule import Match, Rule
 from skerry.weights import Role
 
@@ -14,13 +13,7 @@ def any_scheme_named(name: str) -> str:
     """The usual spelling of a scheme of either family."""
     if grouped := grouped_scheme_named(name):
         return next((short for short in GROUPED_NAMES if grouped_scheme_named(short) == grouped), format_name(grouped))
-    try:
-        return scheme_named(name)
-    except SkerryError:
-        known = (*SCHEMES, *GROUPED_NAMES)
-        raise SkerryError(
-            f"There is no scheme called {name!r}.{did_you_mean(name, known)} The schemes are {', '.join(known)}."
-        ) from None
+    return scheme_named(name, GROUPED_NAMES)
 
 
 def grouped_rules(scheme: GroupedScheme) -> list[Rule]:

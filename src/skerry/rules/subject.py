@@ -1,7 +1,8 @@
 """What rules need to know of a model, and what fitting them to one gives."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,9 +51,16 @@ class Patience:
     def __init__(self) -> None:
         self._end = time.thread_time() + MATCHING_SECONDS
 
-    def check(self, origin: str) -> None:
+    def check(self) -> None:
         if time.thread_time() > self._end:
             raise SkerryError(
-                f"Matching the rules took more than {MATCHING_SECONDS:g} s, and had reached {origin}. "
-                "Use fewer rules or simpler patterns."
+                f"Matching took more than {MATCHING_SECONDS:g} s to get this far. Use fewer rules or simpler patterns."
             )
+
+
+@contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except SkerryError as error:
+        raise SkerryError(f"The rule at {origin}: {error}") from None

@@ -140,8 +140,7 @@ def _threshold(kwargs: Mapping[str, Node]) -> int:
 def _transfers(kwargs: Mapping[str, Node], device_map: Mapping[str, str]) -> dict[int, str]:
     if "transfer_map" not in kwargs or _is_none(kwargs["transfer_map"]):
         return {}
-    transfers = {}
-    for layer, device in kwargs["transfer_map"].entries("transfer_map").items():
-        first = Node(device.path, device.line, layer).whole_number("A key of transfer_map")
-        transfers[first] = read_device(device, "transfer_map", device_map)
-    return transfers
+    return {
+        layer.whole_number("A key of transfer_map"): read_device(device, "transfer_map", device_map)
+        for layer, device in kwargs["transfer_map"].pairs("transfer_map").values()
+    }

@@ -3,26 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from skerry.errors import SkerryError
+from skerry.patterns import regex_finds
 from skerry.rules.fitting import nearest_name
 from skerry.rules.ktransformers.injections import Injection
 from skerry.rules.ktransformers.modules import Module, ModuleTree
-from skerry.rules.patterns import regex_finds
 from skerry.rules.rule import Match, Rule
-from skerry.rules.subject import Fitted, Patience, Remark, Subject
+from skerry.rules.subject import Fitted, Patience, Remark, Subject, blaming
 from skerry.weights import Weight
 
 
 @dataclass(frozen=True)
 class Injections:
-    path: Path
     injections: tuple[Injection, ...]
 
-    def fit(self, model: Subject | None) -> Fitted:
-        if model is None:
-            raise SkerryError(f"{self.path} is a KTransformers rule file, which can only be read for a model.")
+    def fit(self, model: Subject) -> Fitted:
         walk = _Walk(ModuleTree(model), self.injections)
         rules = [*walk.rules(), *_transfer_rules(walk.whole_model, model.decoder.weights)]
         return Fitted(tuple(_with_threshold(rule, walk.whole_model) for rule in rules), tuple(walk.remarks()))
@@ -92,11 +88,9 @@ class _Walk:
         injection, kinds = self._injections[index], self._kinds[index]
         if kinds is not None and module.kind not in kinds:
             return False
-        self._patience.check(injection.origin)
-        try:
+        with blaming(injection.origin):
+            self._patience.check()
             return injection.name is None or regex_finds(injection.name, module.name)
-        except SkerryError as error:
-            raise SkerryError(f"The rule at {injection.origin}: {error}") from None
 
     def _applied(self, injection: Injection, module: Module, given: _Given) -> _Given:
         suits = {"linear": module.kind in ("linear", "gate"), "experts": module.name.endswith(".experts")}
