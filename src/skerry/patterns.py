@@ -8,7 +8,7 @@ from typing import Any
 from skerry.errors import SkerryError
 
 SEARCH_SECONDS = 1.0
-LONGEST_WRITTEN_OUT = 1 << 16
+_LONGEST_WRITTEN_OUT = 1 << 16
 _REPEAT = re.compile(r"\{0*([0-9]{1,9})|\)\+")
 _SPECIAL_GROUP = re.compile(r"\(\?(?![:=!]|<[=!]|P<|i[:)])")  # recursion, or a flag that could hide a repeat
 
@@ -24,7 +24,7 @@ def compiled(pattern: str) -> Any:
 
     if _SPECIAL_GROUP.search(pattern):
         raise SkerryError(f"{pattern[:80]!r} has a special group. Use only (?:, look-arounds and (?i).")
-    if written_out(pattern) > LONGEST_WRITTEN_OUT:
+    if written_out(pattern) > _LONGEST_WRITTEN_OUT:
         raise SkerryError(f"The length and the repeat counts of {pattern[:80]!r} multiply to too much. Split it up.")
     try:
         return regex.compile(pattern, cache_pattern=False)

@@ -43,9 +43,10 @@ def read_lines(path: Path | None, what: str) -> Iterator[str]:
     ):
         number = 1
         for line in iter(partial(file.readline, LONGEST_LINE), ""):
-            if _NOT_TEXT.search(line):
+            if wrong := _NOT_TEXT.search(line):
+                cause = "it has a NUL byte, so it is" if wrong[0] == "\0" else "it is"
                 raise SkerryError(
-                    f"Cannot read {_named(path, what)}, line {number}: it is not UTF-8 text. "
+                    f"Cannot read {_named(path, what)}, line {number}: {cause} not UTF-8 text. "
                     "Save it as UTF-8, or convert it with iconv."
                 )
             number += line.endswith("\n")

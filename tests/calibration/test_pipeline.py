@@ -14,9 +14,9 @@ from skerry.quantization.calibration import gathering, knowledge, probes, smooth
 from skerry.quantization.method import EFFORTS
 from skerry.quantization.rounding import stage
 from tests.calibration.support import divergence, quantize, spy
-from tests.damage import flip_a_bit
+from tests.damage import rot
 from tests.quantization.importance_files import write_gguf
-from tests.quantization.models import copy_with_value, damage, tensors_in
+from tests.quantization.models import copy_with_value, tensors_in
 
 
 def test_each_effort_diverges_less_than_the_last_and_says_how_much(structured, tmp_path, monkeypatch):
@@ -136,7 +136,7 @@ def test_a_rounded_layer_that_was_damaged_while_it_waited_is_rounded_again(struc
     kept = spy(monkeypatch, work.Work, "keep", fail_at=4)
     with pytest.raises(KeyboardInterrupt):
         quantize(structured[0], tmp_path / "out.gguf", scheme="Q4_0")
-    flip_a_bit(next(tmp_path.glob("*.unfinished/*/*")))
+    rot(next(tmp_path.glob("*.unfinished/*/*")))
     assert quantize(structured[0], tmp_path / "out.gguf", scheme="Q4_0").path.read_bytes() == whole
     assert len(kept) == 15 + 2  # each once, the one that failed, and the damaged one
 
@@ -192,7 +192,7 @@ def test_statistics_are_read_once_and_damage_that_shows_in_use_is_mended_next(ow
 
     first = run()
     assert (run(), checked) == (first, [])
-    damage(found[0][0].folder / "moments-1.npz")
+    rot(found[0][0].folder / "moments-1.npz")
     with pytest.raises(SkerryError, match=r"moments-1\.npz is damaged\. Run the same command again"):
         run()
     assert run() == first

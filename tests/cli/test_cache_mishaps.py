@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 import skerry
 from tests.cli.test_commands import GREEDY, command, invoke
-from tests.damage import cut_short, flip_a_bit, swap_kind
+from tests.damage import cut_short, flip_a_bit, rot, swap_kind
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits processes in Linux's ways")
 
@@ -75,6 +76,15 @@ def test_damaged_entries_are_made_again(tiny, first, cache, damage):
         damage(path)
     assert run(tiny, cache).stdout == first.answer
     assert {path: path.read_bytes() for path in whole} == whole
+
+
+def test_a_header_that_the_disk_has_spoilt_is_blamed_on_the_cache(tiny, cache):
+    (model,) = cache.glob("models/*/*.gguf")
+    rot(model, at=0)
+    with pytest.raises(skerry.SkerryError, match="in the cache is gone or damaged") as caught:
+        skerry.load(tiny.folder, scheme="Q8_0", threads=1)
+    invoke(*shlex.split(str(caught.value).split("`")[1])[1:])
+    skerry.load(tiny.folder, scheme="Q8_0", threads=1).close()
 
 
 def test_a_file_in_place_of_an_entry_goes_and_one_in_place_of_a_kind_is_named(tiny, cache):

@@ -1,6 +1,5 @@
 """Opening and altering the files that these tests quantize and write."""
 
-import os
 import shutil
 
 import gguf
@@ -22,14 +21,6 @@ def copy_with_value(folder, copy, name, value):
         file.seek(tensor.offset + tensor.nbytes - 2)
         file.write(np.array(value, "bfloat16").tobytes())
     return copy
-
-
-def damage(path):
-    """In the middle, and so that neither its size nor its time shows it."""
-    status, data = path.stat(), bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def tensors_in(path):

@@ -11,9 +11,9 @@ from skerry.quantization.tuning import block, journal, tune
 from skerry.quantization.tuning.ops import GroupedOps
 from skerry.quantization.tuning.placed import PlacedMatrices
 from tests.blocks import act_order
+from tests.damage import rot
 from tests.models import conftest
 from tests.models.running import load
-from tests.quantization.models import damage
 from tests.quantization.tuning_support import divergence, holding, rounded_plainly, stored
 
 tiny = conftest.tiny
@@ -127,7 +127,7 @@ def test_a_damaged_journal_is_not_resumed(granite, tmp_path, name):
     decoder, rounded, _ = granite
     decoder = replace(decoder, blocks=decoder.blocks[:1])
     expected, done = stored(tuned(decoder, rounded, tmp_path)), []
-    damage(tmp_path / name)
+    rot(tmp_path / name)
     assert stored(tuned(decoder, rounded, tmp_path, advance=done.append)) == expected
     assert done == [0, 1, 1, 1]
 

@@ -117,6 +117,7 @@ def test_format_names(name, scheme):
         ("match: {}\nformat: F32", "is a YAML list"),
         ("- match: {}\n\tformat: F32", "line 2: This is not valid YAML"),
         ("- match: !!python/object/apply:os.getcwd []", "no YAML tags"),
+        ("- match: {}\n  format:\xa0F32\n- match: {}", r"line 2: .*format:\\xa0F32"),
         ("- &a [*a]", "not defined"),
         ("- &a0 [x, x]\n" + "".join(f"- &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)), "what its aliases stand for"),
         ("[" * 50, "may nest"),

@@ -1,10 +1,13 @@
 """Giving a model the formats that a scheme and rules ask for as it loads."""
 
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from skerry.api.sources import Opened, open_model
 from skerry.checkpoints import Checkpoint
+from skerry.errors import SkerryError
 from skerry.formats import F32, FloatFormat, Format, GroupedFormat, GroupedScheme, row_bytes
 from skerry.layers.decoder import Decoder
 from skerry.layers.rebuilding import with_weights
@@ -53,7 +56,7 @@ def reformatted(
 
         path = cached_quantization(model, scheme or plan, opened.device.threads, only=only)
         if path != checkpoint.path:
-            cached = open_model(path)
+            cached = _open_copy(path)
             by_name = {weight.gguf_name: weight for weight in cached.decoder.weights}
             checkpoint, decoder = cached.checkpoint, cached.decoder
             copies = {weight: by_name[weight.gguf_name] for weight in copies}
@@ -62,6 +65,16 @@ def reformatted(
         new = _in_format(copy, changes[weight]) if weight in changes else copy
         bound[copy] = new if new.name == weight.name else replace(new, name=weight.name)
     return checkpoint, with_weights(decoder, bound)
+
+
+def _open_copy(path: Path) -> Model:
+    try:
+        return open_model(path)
+    except SkerryError as error:
+        raise SkerryError(
+            f"The quantized copy in the cache is gone or damaged. Load the model again, after `skerry cache --clear "
+            f"{shlex.quote(path.parent.name)}` if that entry is still listed. ({error})"
+        ) from None
 
 
 def _serves(stored: Format, wanted: GroupedScheme) -> bool:

@@ -1,19 +1,17 @@
 """Which of compressed-tensors' groups a module belongs to. Patterns come from the file, so their cost is bounded."""
 
-import math
-import re
 import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from skerry.errors import SkerryError
 from skerry.layouts.compressed_config import Scheme
 from skerry.layouts.options import Options
+from skerry.patterns import compiled, written_out
 
 _PATTERN = "re:"
 _MOST_CHARACTERS = 1 << 18  # of all patterns, with their repetitions written out
 _FIRST_SECONDS, _SECONDS_FOR_A_MODULE = 2.0, 0.001  # of processor time, for all matching
-_REPETITION = re.compile(r"\{0*([0-9]{1,9})|\)\+")
-_UNUSUAL_GROUP = re.compile(r"\(\?(?![:=!]|<[=!]|i\))")  # recursion, or flags that could hide a repetition
 
 
 class Targets:
@@ -22,8 +20,8 @@ class Targets:
         self._only = schemes[0] if len(schemes) == 1 else None
         self._schemes = {} if self._only else {target: scheme for scheme in schemes for target in scheme.targets}
         patterns = sorted(target for target in self._schemes if target.startswith(_PATTERN))
-        if sum(map(_written_out, patterns)) > _MOST_CHARACTERS:
-            self._refuse(max(patterns, key=_written_out), "the patterns are too long or repeat too much")
+        if sum(map(written_out, patterns)) > _MOST_CHARACTERS:
+            self._refuse(max(patterns, key=written_out), "the patterns are too long or repeat too much")
         self._patterns = {target: self._compiled(target) for target in patterns}
 
     def scheme_for(self, module: str) -> Scheme | None:
@@ -35,13 +33,9 @@ class Targets:
         return self._schemes.get(matching or ("Embedding" if module.endswith("embed_tokens") else "Linear"))
 
     def _compiled(self, target: str) -> Any:
-        import regex  # unlike `re`, it can give up a match
-
-        if _UNUSUAL_GROUP.search(target):
-            self._refuse(target, "it has a special group")
         try:
-            return regex.compile(target.removeprefix(_PATTERN), cache_pattern=False)
-        except Exception as error:  # its parser raises many kinds
+            return compiled(target.removeprefix(_PATTERN))
+        except SkerryError as error:
             self._refuse(target, str(error))
 
     def _matches(self, target: str, module: str) -> bool:
@@ -57,8 +51,3 @@ class Targets:
 
     def _refuse(self, target: str, cause: str) -> NoReturn:
         self._options.unsupported(f"the target {target!r:.80} ({cause})", "plain patterns that match quickly")
-
-
-def _written_out(pattern: str) -> float:
-    """At most how long it gets as `regex` compiles it, which copies what must repeat."""
-    return max(len(pattern), 32) * math.prod(1.0 + int(least or 1) for least in _REPETITION.findall(pattern))

@@ -96,11 +96,18 @@ def read_document(path: Path) -> Node:
     try:
         return _Composer(path, yaml.parse(data, _PARSER)).document()
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = next((advice for word, advice in _ADVICE if word in f"{error.context} {error.problem}"), "")
-        raise Node(path, line, None).error(f"This is not valid YAML: {error.problem}.{advice}") from None
+        raise _syntax_error(path, data, error) from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise SkerryError(f"{path} is not UTF-8 text. A rule file is YAML; check the path, or convert it.") from None
+
+
+def _syntax_error(path: Path, data: bytes, error: yaml.MarkedYAMLError) -> SkerryError:
+    """It quotes the line with escapes, which show a tab or a non-breaking space."""
+    mark = error.context_mark if "simple key" in str(error.context) else error.problem_mark  # a : is missed too late
+    index = mark.line if mark else 0
+    shown = "".join(f" in {line.decode(errors='replace')[:80]!r}" for line in data.splitlines()[index : index + 1])
+    advice = next((advice for word, advice in _ADVICE if word in f"{error.context} {error.problem}"), "")
+    return Node(path, index + 1, None).error(f"This is not valid YAML: {error.problem}{shown}.{advice}")
 
 
 class _Composer:
