@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -13,7 +14,6 @@ import transformers
 from skerry.models import check_config
 from skerry.models.registry import ARCHITECTURES
 from tests.checkpoints.files import INDEX, key, raw_gguf, raw_safetensors, save_files, sharded_model, tensor
-from tests.models import capped
 from tests.models.editing import export
 from tests.models.running import load
 from tests.models.variants import VARIANTS
@@ -22,7 +22,7 @@ needs_caps = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 
 
 def run_capped(seconds, action, paths):
-    command = [sys.executable, capped.__file__, str(seconds), action, *paths]
+    command = [sys.executable, Path(__file__).with_name("capped.py"), str(seconds), action, *paths]
     one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each has address space of its own
     done = subprocess.run(command, capture_output=True, text=True, env=one_thread)
     assert done.returncode == 0, done.stdout[-200:] + done.stderr[-3000:]
