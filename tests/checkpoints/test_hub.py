@@ -285,6 +285,9 @@ def test_each_failure_has_its_own_message(hub, monkeypatch, tmp_path):
     hub.commit, hub.gated = "c" * 40, True
     assert "is gated" in refusal()
     hub.gated = False
+    hub.files["config.json"] += b" "
+    with mock.patch("huggingface_hub.file_download.http_get", side_effect=OSError(28, "No space left on device")):
+        assert "No space left on device. Make room" in refusal()
     (tmp_path / "file").touch()
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "file" / "hub"))
     assert "set HF_HUB_CACHE" in refusal()
