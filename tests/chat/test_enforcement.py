@@ -241,6 +241,25 @@ def test_a_chain_of_references_cannot_overflow_the_stack(walker, name):
         constrain(5000)
 
 
+ON_A_SMALL_STACK = """
+import sys, threading, skerry
+chain = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(200)} | {"d200": {}}
+form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"$ref": "#/$defs/d0", "$defs": chain}}}
+with skerry.load(sys.argv[1], threads=1) as model:
+    ask = lambda: model.chat([{"role": "user", "content": "Hi"}], response_format=form, max_tokens=2)
+    ask()
+    threading.stack_size(256 << 10)
+    asker = threading.Thread(target=lambda: print(ask().finish_reason))
+    asker.start()
+    asker.join()
+"""
+
+
+def test_the_longest_chain_of_references_needs_no_room_on_the_callers_stack(tmp_path):
+    save_chat_model(tmp_path)
+    assert subprocess.check_output([sys.executable, "-c", ON_A_SMALL_STACK, tmp_path], text=True).strip()
+
+
 def test_json_may_be_compact_or_indented_but_not_padded_for_ever(walker):
     turn = turn_of("", tools=None, response_format={"type": "json_object"})
     assert walker.allows(turn, '{"a":[1,2]}') and walker.allows(turn, '{\n  "a": [\n    1\n  ]\n}')

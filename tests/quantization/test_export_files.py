@@ -214,3 +214,26 @@ def test_the_card_keeps_text_as_text(from_the_hub, tmp_path):
     (tmp_path / "m.gguf").unlink()
     with pytest.raises(SkerryError, match=r"m\.md already exists"):
         output_for(from_the_hub, tmp_path / "m.gguf", card=True)
+
+
+@pytest.mark.parametrize("name", ["LICENSE", "chat_template.jinja", "README.md"])
+@pytest.mark.parametrize("private", ["key", "clone/.git/config"])
+def test_a_link_cannot_carry_a_private_file_into_the_output(dense, tmp_path, name, private):
+    clone = shutil.copytree(dense, tmp_path / "clone")
+    (clone / ".git").mkdir()
+    (tmp_path / private).write_text("secret")
+    (clone / "hop").symlink_to(tmp_path / private)
+    (clone / name).symlink_to("hop")
+    for out, scheme in (("out", "W8A16"), ("out.gguf", "Q8_0")):
+        with pytest.raises(SkerryError, match=f"{name} is a link to .* outside the model"):
+            skerry.quantize(clone, tmp_path / out, scheme=scheme, effort="fast")
+
+
+def test_a_folder_of_links_to_one_model_is_that_model(dense, tmp_path):
+    real, links = shutil.copytree(dense, tmp_path / "real"), tmp_path / "links"
+    (real / "LICENSE").write_text("terms")
+    links.mkdir()
+    for path in real.iterdir():
+        (links / path.name).symlink_to(path)
+    skerry.quantize(links, tmp_path / "out", scheme="W8A16_G32", effort="fast")
+    assert (tmp_path / "out/LICENSE").read_text() == "terms"

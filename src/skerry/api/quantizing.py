@@ -17,7 +17,7 @@ from skerry.quantization import Summary, quantize_model
 from skerry.quantization.exports import checked_request
 from skerry.quantization.exports.request import Request, is_same
 from skerry.quantization.method import CALIBRATION_TOKENS, EFFORTS, Method
-from skerry.quantization.source import model_files
+from skerry.quantization.source import check_links, model_files
 from skerry.rules import write_rules
 from skerry.user_files import user_path
 
@@ -80,6 +80,7 @@ def quantize(
     address = None if cluster is None else checked_address(cluster)
 
     source = open_model(model)
+    check_links(source.checkpoint)
     _check_saved(saved, request, model_files(source.checkpoint))
     if bits is not None:
         size = int(bits * sum(weight.size for weight in source.decoder.weights) / 8)

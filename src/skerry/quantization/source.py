@@ -4,9 +4,13 @@ import re
 from pathlib import Path
 
 from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.checkpoints.folder import CONFIG
 from skerry.checkpoints.hub import CARD, is_companion
+from skerry.errors import SkerryError
 
 _COMPANIONS = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
+_TEMPLATES = "additional_chat_templates"
+_HUB_BLOB = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")  # a download is named by its digest
 _HUB_SNAPSHOT = re.compile(
     r"(?P<repository>.*/models--(?P<owner>[^/]*?)--(?P<name>[^/]+))/snapshots/[^/]+(?P<inside>.*)"
 )
@@ -26,9 +30,25 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
     return [*source_files(checkpoint), *(p for p in beside if p.name.lower() == CARD.lower() or is_companion(p.name))]
 
 
+def check_links(checkpoint: Checkpoint) -> None:
+    """Outputs copy a model's licence, templates and the like, and a clone can link those names to any private file."""
+    if checkpoint.kind == "gguf":
+        return
+    own = {checkpoint.path / CONFIG, *(tensor.path for tensor in checkpoint.tensors.values())}
+    homes = {checkpoint.path.resolve(), *(path.resolve().parent for path in own)}
+    homes |= {home / _TEMPLATES for home in homes}
+    for path in model_files(checkpoint):
+        target = path.resolve()
+        if target.parent not in homes and not _HUB_BLOB.fullmatch(target.name):
+            raise SkerryError(
+                f"{path} is a link to {target}, which is outside the model and could end up in the output. "
+                "Remove the link, or if that file does belong to the model, copy it into the folder."
+            )
+
+
 def files_beside(checkpoint: Checkpoint) -> list[Path]:
     """In a Hugging Face folder."""
-    paths = (*checkpoint.path.iterdir(), *checkpoint.path.glob("additional_chat_templates/*"))
+    paths = (*checkpoint.path.iterdir(), *checkpoint.path.glob(f"{_TEMPLATES}/*"))
     return sorted(filter(Path.is_file, paths))
 
 

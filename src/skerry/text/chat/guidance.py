@@ -1,6 +1,8 @@
 """Holds an answer to a grammar, with llguidance. Importing this imports that."""
 
+import threading
 from collections.abc import Set
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 import numpy as np
@@ -8,6 +10,9 @@ import numpy as np
 from skerry.errors import SkerryError
 from skerry.text.chat.formats import is_marker
 from skerry.text.tokenizer import Tokenizer
+
+_STACK_BYTES = 32 << 20  # llguidance follows a schema's references on the stack, and the caller's may be small
+_STACK_SIZE_LOCK = threading.Lock()  # that setting is the whole process's
 
 
 class Guide:
@@ -22,8 +27,14 @@ class Guide:
 
     def constraint(self, grammar: str) -> "GrammarConstraint":
         limits = llguidance.LLParserLimits(verbose_errors=False)  # the verbose ones quote the answer
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        constraint = GrammarConstraint(matcher)
+        with ThreadPoolExecutor(1, "skerry-grammar") as pool:
+            with _STACK_SIZE_LOCK:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    matcher = pool.submit(llguidance.LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
+                finally:
+                    threading.stack_size(usual)
+            constraint = GrammarConstraint(matcher.result())
         constraint.mask()
         return constraint
 
