@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,11 @@ def pytest_configure():
     if "SKERRY_CACHE" not in os.environ:
         pytest_configure.cache = tempfile.TemporaryDirectory(prefix="skerry-tests-")
         os.environ["SKERRY_CACHE"] = pytest_configure.cache.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("needs POSIX")
 
 
 @pytest.fixture(scope="session")

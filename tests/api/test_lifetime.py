@@ -1,6 +1,5 @@
 """Closing, exiting and forking while a model is at work. Each runs in a process of its own, as it may crash or hang."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -72,7 +71,7 @@ print("ended")
     assert output_of(tiny, script) == "ended\n"
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix
 @pytest.mark.parametrize(
     "parent",
     [

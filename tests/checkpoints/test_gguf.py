@@ -100,6 +100,7 @@ def test_header_past_the_limit_is_refused_unread(tmp_path):
         open_checkpoint(tmp_path / "m.gguf")
 
 
+@pytest.mark.posix
 def test_pipe_is_refused_without_blocking(tmp_path):
     os.mkfifo(tmp_path / "m.gguf")
     with pytest.raises(SkerryError, match="not a regular file"):

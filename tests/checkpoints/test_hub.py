@@ -245,6 +245,7 @@ def test_what_names_no_model_on_the_hub_makes_no_request(hub, source):
     assert not hub.requests
 
 
+@pytest.mark.posix
 def test_ctrl_c_ends_a_stalled_download_and_the_rerun_completes_it(hub):
     hub.stall_on = SHARDS["b"]
     program = (

@@ -64,6 +64,7 @@ def test_an_index_may_place_tensors_in_the_wrong_shard(tmp_path):
     assert contents(open_checkpoint(save_files(tmp_path, files))) == as_bytes(ARRAYS)
 
 
+@pytest.mark.posix
 def test_shards_may_be_links_to_elsewhere(tmp_path):
     (tmp_path / "snapshot").mkdir()
     for blob in save_files(tmp_path / "blobs", sharded_model()).iterdir():
@@ -144,5 +145,5 @@ def test_one_file_of_a_folder_points_to_the_folder(tmp_path):
 def test_json_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "c.json").write_bytes('{\r\n"é": 1\r\n}\r\n'.encode(encoding))
     assert read_json(tmp_path / "c.json") == {"é": 1}
-    with pytest.raises(SkerryError, match=r"absent\.json: No such file"):
+    with pytest.raises(SkerryError, match=r"absent\.json: (No such file|The system cannot find|File not found)"):
         read_json(tmp_path / "absent.json")

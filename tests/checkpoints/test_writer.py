@@ -144,6 +144,7 @@ write_gguf("m [1].gguf", {{}}, [PlannedTensor("w", F32, (2**14,), produce)], Fal
     return subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, text=True).stderr
 
 
+@pytest.mark.posix
 def test_leftovers_of_a_killed_run_are_cleared(tmp_path):
     write_in_child(tmp_path, midway="os._exit(9)")
     assert list(tmp_path.glob("*.partial")) and not list(tmp_path.glob("*.gguf"))
@@ -151,12 +152,14 @@ def test_leftovers_of_a_killed_run_are_cleared(tmp_path):
     assert names(tmp_path) == ["m [1].gguf"]
 
 
+@pytest.mark.posix
 def test_running_out_of_room_midway(tmp_path):
     errors = write_in_child(tmp_path, before="resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))")
     assert "DestinationError: Cannot write m [1].gguf: File too large" in errors
     assert not names(tmp_path)
 
 
+@pytest.mark.posix
 def test_unwritable_folder(tmp_path):
     tmp_path.chmod(0o555)
     errors = write_in_child(tmp_path, before="if os.getuid() == 0: os.setuid(65534)")  # modes do not bind root

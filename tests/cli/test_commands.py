@@ -115,7 +115,7 @@ def test_a_closed_pipe_is_quiet(tiny):
     os.close(writer)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.posix
 def test_ctrl_c_exits_with_130(tiny):
     with subprocess.Popen(
         command("bench", tiny.folder, "--prompt", 400, "--repeats", 10**5), stderr=subprocess.PIPE
@@ -161,7 +161,7 @@ def test_interactive_chat_outlives_ctrl_c_and_errors_and_can_be_cleared(tiny, mo
     assert b"no command /quit" in screen
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs FIONREAD")
+@pytest.mark.posix
 @pytest.mark.parametrize("waiting", [b"", b"text"])
 def test_unread_stdin_is_noted_and_never_waited_for(tiny, waiting):
     reader, writer = os.pipe()

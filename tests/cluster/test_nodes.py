@@ -8,7 +8,6 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,7 +25,7 @@ from tests.models.variants.hybrid import HYBRID
 from tests.server import harness
 from tests.server.harness import Served
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not find_spec("ray"), reason="needs Linux and Ray")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}

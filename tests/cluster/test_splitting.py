@@ -90,6 +90,7 @@ def test_a_node_is_written_back_and_is_reported_without_a_cluster(folder, tmp_pa
 
 
 def test_addresses_and_a_missing_extra_are_checked_before_the_model(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", pytest)  # any module will do, where Ray is not installed
     given = [" Head:80 ", "head", "[::1]:7", "AUTO"]
     assert list(map(checked_address, given)) == ["head:80", "head:6379", "[::1]:7", "auto"]
     for bad in ("", "ray://head:10001", "head:port", "head:99999", ":6379", "head:6379/x", 6379):

@@ -1,7 +1,6 @@
 import os
 import random
 import shutil
-import sys
 from unittest import mock
 
 import pytest
@@ -139,7 +138,7 @@ def test_a_folder_keeps_the_starts_of_the_latest_prompts_within_its_limit(tmp_pa
     assert len(list(tmp_path.iterdir())) == 1
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+@pytest.mark.posix
 def test_a_folder_is_private_whatever_it_was_and_a_link_is_not_followed(tmp_path):
     folder, link = tmp_path / "prefixes", tmp_path / "link"
     folder.mkdir()

@@ -6,7 +6,6 @@ Each argument is a folder or a GGUF file that may be overwritten. Anything but a
 import contextlib
 import io
 import json
-import resource
 import sys
 from functools import partial
 from pathlib import Path
@@ -97,6 +96,8 @@ def try_hostile(path):
 
 
 if __name__ == "__main__":
+    import resource  # which Windows lacks, and tests there import this module too
+
     seconds, action, *paths = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
     resource.setrlimit(resource.RLIMIT_CPU, (int(seconds), int(seconds)))

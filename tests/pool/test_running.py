@@ -72,7 +72,7 @@ def test_what_the_pool_borrows_goes_back_as_pages_and_steps_use_it(folder):
         np.testing.assert_array_equal(logits, executor.run([PROMPT]))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_process_gets_readers_of_its_own(folder):
     with smallest_pool(folder) as executor:
@@ -114,7 +114,7 @@ def test_a_file_that_changes_is_an_error_each_time(folder, size):
                 executor.run([PROMPT])
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be deleted")
+@pytest.mark.posix
 def test_a_file_that_is_deleted_or_replaced_is_still_read_as_it_was(folder):
     with smallest_pool(folder) as executor:
         expected = executor.run([PROMPT]).copy()
@@ -123,7 +123,7 @@ def test_a_file_that_is_deleted_or_replaced_is_still_read_as_it_was(folder):
         np.testing.assert_array_equal(executor.run([PROMPT]), expected)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="no signals for threads")
+@pytest.mark.posix
 @pytest.mark.parametrize("pieces_before", [0, 4, 20])
 def test_ctrl_c_during_a_read_spoils_nothing(folder, monkeypatch, pieces_before):
     with smallest_pool(folder) as executor:

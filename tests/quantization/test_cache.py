@@ -50,6 +50,7 @@ def test_each_scheme_has_one_entry_however_it_is_spelt(dense):
     assert first.stat().st_mtime_ns == written
 
 
+@pytest.mark.posix
 def test_a_change_to_any_input_supersedes_the_entry(dense, tmp_path, cache, monkeypatch):
     folder = shutil.copytree(dense, tmp_path / "model")
     seen = [entry(folder)]

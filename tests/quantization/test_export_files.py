@@ -1,5 +1,6 @@
 """Requests, destinations, splits, licences and cards."""
 
+import gc
 import shutil
 import subprocess
 from collections import namedtuple
@@ -71,6 +72,7 @@ def test_a_gguf_source_cannot_make_a_folder(dense, tmp_path):
         output_for(tmp_path / "m.gguf", tmp_path / "out", "W4A16")
 
 
+@pytest.mark.posix
 def test_force_replaces_an_earlier_output_and_nothing_else(dense, tmp_path):
     out = tmp_path / "out"
     skerry.quantize(dense, out, format="gptq", effort="fast", split_size="400KB", card=True, progress=False)
@@ -106,6 +108,7 @@ def test_a_failure_leaves_the_earlier_folder(dense, tmp_path, monkeypatch):
     for name in ("model.layers.2.mlp.up_proj.weight", "model.norm.weight"):
         with pytest.raises(SkerryError, match=f"{name}.*NaN"):
             export(copy_with_value(dense, source, name, np.nan), out, "W8A16", force=True)
+        gc.collect()  # the error holds a map of the source, which Windows would not delete
         shutil.rmtree(source)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(1000))
     with pytest.raises(SkerryError, match="Not enough disk space"):
@@ -122,6 +125,7 @@ def test_split_files(dense, tmp_path):
     readers = list(map(gguf.GGUFReader, shards))
     assert [reader.fields["split.no"].contents() for reader in readers] == [0, 1, 2]
     assert sum(len(reader.tensors) for reader in readers) == readers[2].fields["split.tensors.count"].contents()
+    del readers  # and their maps
     assert_holds(shards[0], model, weights)
     with pytest.raises(SkerryError, match="already exists"):
         output_for(dense, out, split_size="1MB")

@@ -97,6 +97,7 @@ def test_a_file_is_replaced_only_by_force(dense, tmp_path):
     assert quantize(dense, out, force=True).path.read_bytes().startswith(b"GGUF")
 
 
+@pytest.mark.posix
 def test_the_source_is_never_replaced(dense, tmp_path):
     folder = shutil.copytree(dense, tmp_path / "model")
     file = quantize(folder, tmp_path / "source.gguf", "BF16").path

@@ -47,6 +47,7 @@ def launched(program, folder, *options):
             process.kill()
 
 
+@pytest.mark.posix
 def test_sigterm_lets_a_running_answer_finish_and_the_cache_persist(folder, model):
     stream = model.stream_chat(HI, max_tokens=300, temperature=0, ignore_eos=True)
     expected = stream.complete().text
@@ -64,7 +65,7 @@ def test_sigterm_lets_a_running_answer_finish_and_the_cache_persist(folder, mode
         assert later.generate(stream.request.tokens, max_tokens=1).cached_tokens >= 256
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="a process there cannot be sent SIGINT")
+@pytest.mark.posix
 def test_a_second_ctrl_c_does_not_wait_for_a_running_answer(folder):
     with launched(["-c", SLOW], folder) as (process, client):
         body = {"prompt": "Hi", "stream": True, "max_tokens": 2000, "ignore_eos": True}

@@ -202,7 +202,7 @@ def test_merges_that_are_worked_out_are_limited(monkeypatch):
         merges.every_split(pieces, pieces)
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.posix
 @pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
 def test_a_pipe_in_a_files_place_is_not_waited_for(tmp_path, name):
     os.mkfifo(tmp_path / name)

@@ -1,7 +1,6 @@
 """Where the server listens. It is settled before the model loads, so that a mistake costs no wait."""
 
 import ipaddress
-import os
 import socket
 
 from skerry.errors import SkerryError
@@ -31,7 +30,7 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     try:
         listener = socket.create_server(address, family=family, backlog=1024)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
+        cause = (error.strerror or str(error)).partition(" (while")[0]  # the rest repeats the address
         raise SkerryError(f"Cannot listen on {host}, port {port}: {cause}. Give another --port or --host.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
