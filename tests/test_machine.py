@@ -1,8 +1,10 @@
 import sys
+from functools import partial
 
 import pytest
 
 from skerry import machine
+from skerry.api import devices
 from skerry.errors import SkerryError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
@@ -40,6 +42,15 @@ def test_the_tightest_group_binds_in_version_2(system):
         }
     )
     assert (machine.default_threads(root), machine.memory_limit(root)) == (3, 1000000)
+
+
+def test_a_models_threads_and_budget_follow_the_container_even_if_more_is_asked_for(system, monkeypatch):
+    limits = {"cpu.max": "200000 100000", "memory.max": "1000000", "memory.current": "200000"}
+    root = system({"proc/self/cgroup": "0::/"} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()})
+    for name in ("default_threads", "memory_limit", "free_memory"):
+        monkeypatch.setattr(devices, name, partial(getattr(machine, name), root))
+    usual, greedy = (devices.choose_devices("cpu", "auto", None, {}, memory) for memory in (None, 1 << 30))
+    assert (usual.threads, usual.hardware().host.memory, greedy.hardware().host.memory) == (2, 760000, 1000000)
 
 
 def test_version_1_inside_a_container_that_sees_only_its_own_group(system):

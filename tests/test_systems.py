@@ -4,6 +4,8 @@ import ast
 import ctypes
 import mmap
 import os
+import re
+import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -19,6 +21,7 @@ from skerry import machine
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.cli.commands import run_command
 from skerry.executor import Chunk
+from skerry.server.address import listen
 from tests.api.tiny_chat import save_chat_model
 from tests.models.running import LIMITS, load
 
@@ -116,6 +119,14 @@ def test_arguments_are_not_expanded_on_windows(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run_command()
     assert "'$PATH' is one argument too many" in capsys.readouterr().err
+
+
+def test_a_taken_port_is_reported_in_the_systems_own_words():
+    with listen("127.0.0.1", 0, None) as first, socket.socket() as second:
+        with pytest.raises(OSError) as refusal:
+            second.bind(first.getsockname())
+        with pytest.raises(skerry.SkerryError, match=re.escape(f": {refusal.value.strerror}. Give another --port")):
+            listen(*first.getsockname(), None)
 
 
 def test_no_text_file_is_left_to_the_systems_encoding():

@@ -10,12 +10,21 @@ from skerry.backends.cpu.vector.kernel import SYMBOL
 from skerry.engine.logprobs import rank_tokens
 from skerry.engine.sampler import choose_token
 from skerry.formats import FORMATS
+from skerry.quantization.encoder.kernel import encode
+from skerry.quantization.rounding.blocks import round_blocks
+from skerry.quantization.rounding.ladder import Ladder
 from tests.cpu.test_other_processors import kernels_for
 
 # All that kernels may ask of libSystem, and of Windows' C runtime and ntdll.
 MAC_EXPORTS = {"_memcpy", "_memmove", "_memset", "_bzero", "_memset_pattern16"}
 WINDOWS_EXPORTS = {"memcpy", "memmove", "memset", "__chkstk"}
 ELF_SYMBOLS, MACH_O_SYMBOLS, MACH_O_SEGMENT, MACH_O_PAGE_RELOCATION = 2, 2, 0x19, 3
+OUTSIDE_THE_BACKEND = [
+    (choose_token,),
+    (rank_tokens,),
+    (encode, FORMATS["F16"], FORMATS["Q4_K"]),
+    (round_blocks, Ladder.of(FORMATS["Q4_K"]), 256, 32),
+]
 
 
 def name_at(strings, start):
@@ -55,7 +64,7 @@ def compiled_and_linked(monkeypatch, triple, isa, imports_of):
     machine = llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3, jit=True)
     monkeypatch.setattr(compiler, "_target_machine", lambda _: machine)
     jit = llvm.create_lljit_compiler(machine)
-    kernels = [*kernels_for(isa, [FORMATS["Q4_K"], FORMATS["F16"]]), (choose_token,), (rank_tokens,)]
+    kernels = [*kernels_for(isa, [FORMATS["Q4_K"], FORMATS["F16"]]), *OUTSIDE_THE_BACKEND]
     for index, (generate, *parameters) in enumerate(kernels):
         code = object_code(isa, generate, *parameters)
         linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(SYMBOL)

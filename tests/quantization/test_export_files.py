@@ -220,6 +220,7 @@ def test_the_card_keeps_text_as_text(from_the_hub, tmp_path):
         output_for(from_the_hub, tmp_path / "m.gguf", card=True)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("name", ["LICENSE", "chat_template.jinja", "README.md"])
 @pytest.mark.parametrize("private", ["key", "clone/.git/config"])
 def test_a_link_cannot_carry_a_private_file_into_the_output(dense, tmp_path, name, private):
@@ -233,6 +234,7 @@ def test_a_link_cannot_carry_a_private_file_into_the_output(dense, tmp_path, nam
             skerry.quantize(clone, tmp_path / out, scheme=scheme, effort="fast")
 
 
+@pytest.mark.posix
 def test_a_folder_of_links_to_one_model_is_that_model(dense, tmp_path):
     real, links = shutil.copytree(dense, tmp_path / "real"), tmp_path / "links"
     (real / "LICENSE").write_text("terms")

@@ -1,5 +1,6 @@
 """Where a model's folder may be written, and what it may replace."""
 
+import os
 import re
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def check_folder(path: Path, source: Checkpoint, force: bool) -> None:
         raise DestinationError(f"Cannot write the folder {path}: a file has that name. Choose another name.")
     if _holds(path, source.path) or any(_holds(path, file) for file in source_files(source)):
         raise SkerryError(f"{path} holds the model that is being quantized. Choose another name.")
-    if path.is_mount() or _holds(path, Path.cwd()):
+    if os.path.ismount(path) or _holds(path, Path.cwd()):  # on Windows, Path.is_mount needs Python 3.12
         raise DestinationError(
             f"{path} cannot be replaced, as it is a mount point or holds the current folder. Name a new folder in it."
         )
