@@ -27,7 +27,7 @@ def launch(*arguments, stdin=b""):
 def invoke(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0
-    return result.stdout_bytes.decode()
+    return result.stdout_bytes.decode().replace(os.linesep, "\n")
 
 
 def answer(model, *messages):
@@ -107,6 +107,7 @@ def test_control_characters_cannot_reach_a_terminal():
     assert visible("a\x1b[2J\x9b\x07é\n\t") == "a\\x1b[2J\\x9b\\x07é\n\t"
 
 
+@pytest.mark.posix
 def test_a_closed_pipe_is_quiet(tiny):
     reader, writer = os.pipe()
     os.close(reader)

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import subprocess
+import sys
 from collections import namedtuple
 
 import gguf
@@ -141,7 +142,8 @@ def test_split_files(dense, tmp_path):
 
 @pytest.mark.parametrize("options", [{"scheme": "Q8_0"}, {"format": "gptq"}])
 def test_any_name_will_do(dense, tmp_path, options):
-    out, rules = tmp_path / "mes modèles" / "[v2] *é {0} 100% 模型.v1", tmp_path / "règles [1].yaml"
+    star = "" if sys.platform == "win32" else "*"  # which no name there may hold
+    out, rules = tmp_path / "mes modèles" / f"[v2] {star}é {{0}} 100% 模型.v1", tmp_path / "règles [1].yaml"
     out.parent.mkdir()
     given = {"split_size": "500KB", "card": True, "save_rules": rules, "calibration_tokens": 64, "threads": 1}
     for force in (False, True):
