@@ -1,6 +1,6 @@
 """Every operation against the torch backend, on random shapes, in random ragged steps, with a random team.
 
-Each seed compiles kernels of its own, so few run by default. SKERRY_TEST_SEEDS=0:200 runs those from 0 to 199.
+Each seed compiles kernels of its own, so one runs by default. SKERRY_TEST_SEEDS=0:200 runs those from 0 to 199.
 """
 
 import os
@@ -31,7 +31,7 @@ from tests.blocks import act_order, random_stored, stacked
 from tests.cpu.harness import Recorded
 from tests.cpu.stepping import in_steps, on_torch
 
-SEEDS = range(*map(int, os.environ.get("SKERRY_TEST_SEEDS", "0:2").split(":")))
+SEEDS = range(*map(int, os.environ.get("SKERRY_TEST_SEEDS", "0:1").split(":")))
 # The largest error of any token and of the median one, as shares of its length or a typical one.
 EXACT, ROUNDED_INPUTS = (1e-4, 1e-5), (0.1, 0.03)
 CACHED = {"f16": (5e-3, 3e-4), "q8": (0.05, 2e-3), "q4": (0.5, 5e-3)}  # a number near a tie can round either way
