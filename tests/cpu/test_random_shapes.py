@@ -139,7 +139,7 @@ class Draw:
     def feedforward(self):
         width = self._columns(600)
         parts = self._feedforward(width)
-        return Case(lambda ops, x: ops.feedforward(x, parts), [width], _errors_of(parts), longest=250)
+        return Case(lambda ops, x: ops.feedforward(x, parts), [width], _errors_of(parts), longest=250, ternary=True)
 
     def route(self):
         routing, part = self._routing(100), self._one_of("experts", "weights")
@@ -152,7 +152,7 @@ class Draw:
         def forward(ops, x, logits):
             return ops.experts(x, ops.route(logits, routing), parts)
 
-        return Case(forward, [width, routing.experts], _errors_of(parts), longest=250)
+        return Case(forward, [width, routing.experts], _errors_of(parts), longest=250, ternary=True)
 
     def rows(self):
         heads, size = self._size(9), self._size(90)

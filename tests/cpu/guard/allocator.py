@@ -33,10 +33,11 @@ def _in_pages(size):
 def allocate_zeros(k, size):
     """Gives the address. There is no branch in it, so it can go anywhere in a kernel."""
     body, access = _in_pages(size), mmap.PROT_READ | mmap.PROT_WRITE
-    header = _libc(k, "mmap", 0, body + 3 * _PAGE, access, _LAZY, -1, 0)
+    # Guards that were never writable merge with freed memory, and a process may have only so many mappings.
+    header = _libc(k, "mmap", 0, body + 3 * _PAGE, 0, _LAZY, -1, 0)
+    for start, length in ((header, _PAGE), (header + 2 * _PAGE, body)):
+        _libc(k, "mprotect", start, length, access)
     Pointer.at(header, i64).store(size)
-    for guard in (header + _PAGE, header + 2 * _PAGE + body):
-        _libc(k, "mprotect", guard, _PAGE, 0)
     at_the_end = _libc(k, "getenv", k.table(u8, list(AT_THE_END.encode() + b"\0")).address).differs(0)
     return header + 2 * _PAGE + where(at_the_end, body - size, 0)
 
