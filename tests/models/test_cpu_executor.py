@@ -23,7 +23,7 @@ def test_a_quantized_model_gives_the_same_bits_whatever_the_batch_chunks_and_thr
     tokens, other = rng.integers(0, 331, (2, 600)).tolist()
     with closing(CpuExecutor(decoder, limits, threads=1)) as executor:
         whole = executor.run([Chunk(tokens, 0, range(10), 600)]).copy()
-    for threads in (2, 5):
+    for threads in (2, 5, 64):
         with closing(CpuExecutor(decoder, limits, threads=threads)) as executor:
             start = 0
             for count in (1, 254, 3, 1, 7, 250, 1, 1, 82):
