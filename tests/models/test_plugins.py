@@ -54,7 +54,7 @@ def test_a_plugin_runs_from_a_folder_and_from_gguf_with_its_own_rules(tiny, tmp_
 
 
 def test_the_manuals_example_loads_and_quantizes(tiny, tmp_path, install):
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text("utf-8")
     install("puffin", re.search(r"```python\n(# skerry_puffin.py\n.*?)```", manual, re.DOTALL)[1])
     folder = edited(tiny("qwen3-moe").folder, tmp_path, model_type="puffin", intermediate_size=96)
     skerry.quantize(folder, tmp_path / "puffin.gguf", scheme="F32", threads=1)
