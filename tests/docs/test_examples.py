@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the manual's co
 
 def installs_what_exists(command):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    wanted = re.search(r'pip install (?:-e )?"?\.(?:\[([\w,]+)\])?"?$', command)
+    wanted = re.search(r'pip install (?:-e )?"?\.(?:\[([\w,]+)\])?"?(?: &&|$)', command)
     assert wanted, "Skerry is installed from its folder, since it is not on PyPI"
     assert set(filter(None, (wanted[1] or "").split(","))) <= project["optional-dependencies"].keys()
 
