@@ -51,7 +51,7 @@ def benchmark_parses(command):
 
 
 def paths_exist(command):
-    paths = re.findall(r"(?:scripts|tests|fuzz|\.ci)/[\w./]*", command)
+    paths = re.findall(r"(?:scripts|tests|\.ci)/[\w./]*", command)
     assert paths
     assert all((ROOT / path).exists() for path in paths)
 
@@ -66,7 +66,7 @@ NOT_RUN = {
     r"^skerry .*(--cluster|cuda|npu)": skerry_parses,  # these need other machines, or an accelerator
     r"^ray ": ray_parses,  # it would listen on the network
     r"^python -m benchmarks\.": benchmark_parses,  # these take minutes, and most need a peer
-    r"scripts/test|\.ci/|fuzz/": paths_exist,  # the tests themselves
+    r"scripts/test|pytest|\.ci/": paths_exist,  # the tests themselves
     r" claude$": shell_parses,  # someone else's program
 }
 
