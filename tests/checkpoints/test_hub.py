@@ -343,7 +343,7 @@ def test_a_type_in_any_shard_is_refused_before_the_download(hub, honours_ranges)
         "m-IQ1_S-00001-of-00002.gguf": raw_gguf([words], [tensor(dimensions=(256,), kind=19)]) + bytes(16 << 20),
         "m-IQ1_S-00002-of-00002.gguf": raw_gguf(tensors=[tensor(dimensions=(256,), kind=34)]),
     }
-    with pytest.raises(SkerryError, match=r"^org/model/m-IQ1_S-00002-of-00002.gguf stores tensor 'w' as TQ1_0"):
+    with pytest.raises(SkerryError, match=r"^org.model.m-IQ1_S-00002-of-00002.gguf stores tensor 'w' as TQ1_0"):
         open_checkpoint(f"{REPOSITORY}:IQ1_S")
     assert not hub.downloads
     assert sum(size for _, size in hub.ranges) < 5 << 20
