@@ -43,7 +43,7 @@ def _explain(repository: str, error: Exception) -> str:
                 HTTPStatus.NOT_FOUND: "Check the model's name, and HF_ENDPOINT if it is set",
             }
             return f"The hub answered HTTP {status} for {repository}. {remedies.get(status, 'Try later')}."
-        case OSError() if error.errno in _DISK_ERRORS:
+        case OSError() if error.errno in _DISK_ERRORS or error.filename:
             return (
                 f"Cannot save {repository} in {constants.HF_HUB_CACHE}: {error.strerror}. "
                 "Make room there, or set HF_HUB_CACHE to another folder."
