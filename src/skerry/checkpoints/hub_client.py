@@ -39,7 +39,7 @@ def _explain(repository: str, error: Exception) -> str:
             status = error.response.status_code
             remedies: dict[int, str] = {
                 HTTPStatus.UNAUTHORIZED: f"Your token may have expired: {log_in}",
-                HTTPStatus.FORBIDDEN: f"The model may be withdrawn, or closed to your token: {log_in}",
+                HTTPStatus.FORBIDDEN: f"Check the spelling. If the model is closed to your token, {log_in}",
                 HTTPStatus.NOT_FOUND: "Check the model's name, and HF_ENDPOINT if it is set",
             }
             return f"The hub answered HTTP {status} for {repository}. {remedies.get(status, 'Try later')}."
