@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from skerry import machine
-from skerry.api import devices
+from skerry.api.placing import devices
 from skerry.errors import SkerryError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")

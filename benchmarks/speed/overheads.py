@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import skerry
-from skerry.api.capacity import size_text
+from skerry.api.placing.capacity import size_text
 from skerry.engine import Sampler
 
 SAMPLINGS = {

@@ -8,10 +8,10 @@ import torch
 
 import skerry
 from skerry import SkerryError
-from skerry.api import devices
-from skerry.api.footprint import host_footprint
 from skerry.api.inspection import inspect
 from skerry.api.measuring.benchmarking import Workload, benchmark
+from skerry.api.placing import devices
+from skerry.api.placing.footprint import host_footprint
 from skerry.backends.cpu.program import Program
 from tests.api.tiny_chat import greedy, save_chat_model
 from tests.models.running import load

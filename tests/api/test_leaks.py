@@ -14,8 +14,8 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.api import persistence
 from skerry.api.inspection import inspect
+from skerry.api.starting import persistence
 from skerry.backends.cpu.packing import PackedWeights
 from tests.api.tiny_chat import save_chat_model
 from tests.models.variants.qwen4 import QWEN4

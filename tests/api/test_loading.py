@@ -4,8 +4,8 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.api import devices
 from skerry.api.inspection import inspect
+from skerry.api.placing import devices
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import skerry
 from skerry import SkerryError
-from skerry.api import persistence
 from skerry.api.inspection import inspect
 from skerry.api.measuring.benchmarking import Workload, benchmark
+from skerry.api.starting import persistence
 from tests.models.variants.qwen4 import QWEN4
 from tests.tiny import save_tiny
 

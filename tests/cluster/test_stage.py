@@ -7,10 +7,10 @@ import pytest
 
 import skerry
 from skerry import SkerryError
-from skerry.api.devices import choose_devices
 from skerry.api.load_options import LoadOptions
-from skerry.api.node_host import NodeHost
+from skerry.api.placing.devices import choose_devices
 from skerry.api.sources import open_with_options
+from skerry.api.starting.node_host import NodeHost
 from skerry.backends.torch.ops import TorchOps
 from skerry.cluster.splitting import Node
 from skerry.executor import Chunk

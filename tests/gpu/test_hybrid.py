@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from skerry.api.checking import checked
+from skerry.api.starting.checking import checked
 from skerry.backends.hybrid.executor import HybridExecutor
 from skerry.backends.hybrid.subsets import Subset
 from skerry.backends.hybrid.workers import apply

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 import skerry
-from skerry.api import footprint
 from skerry.api.inspection import inspect
+from skerry.api.placing import footprint
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.ngram_lookup import NgramLookup
 from skerry.executor import Chunk

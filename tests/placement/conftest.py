@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from skerry.api import devices
+from skerry.api.placing import devices
 from tests.models.conftest import tiny
 
 __all__ = ["tiny"]

@@ -8,10 +8,10 @@ import torch
 
 import skerry
 from skerry import SkerryError
-from skerry.api import devices
-from skerry.api.checking import checked
-from skerry.api.checking.trial import Trial
 from skerry.api.inspection import inspect
+from skerry.api.placing import devices
+from skerry.api.starting.checking import checked
+from skerry.api.starting.checking.trial import Trial
 from skerry.backends.hybrid.exchange import Exchange
 from skerry.backends.hybrid.streaming import Conveyor
 from skerry.backends.starting import start

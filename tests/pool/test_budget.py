@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import skerry
-from skerry.api import devices
 from skerry.api.inspection import inspect
+from skerry.api.placing import devices
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.cpu.footprint import step_bytes_per_token
 from tests.layouts.make_fixtures import FIXTURES

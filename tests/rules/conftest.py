@@ -19,6 +19,6 @@ def rule_file(tmp_path):
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     """For quantized models and prefixes. Compiled kernels stay shared."""
-    for module in ("skerry.quantization.cached", "skerry.api.persistence"):
+    for module in ("skerry.quantization.cached", "skerry.api.starting.persistence"):
         monkeypatch.setattr(f"{module}.cache_folder", lambda: tmp_path / "cache")
     return tmp_path / "cache"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import skerry
-from skerry.api import dumps
+from skerry.api.starting import dumps
 from skerry.checkpoints import safetensors_writer
 from tests.models.running import TOKENS, assert_same_logits
 from tests.rules.support import dumped

@@ -1,4 +1,6 @@
 """The one place that wires the parts together. `skerry` itself exports what most users need from here.
 
-Start at `loading.load`, which returns a `model.Model`, and at `quantizing.quantize`. The other files are their steps.
+`loading.load` checks `load_options` and opens `sources`, goes through `placing` and `starting`, and returns a
+`model.Model`, whose calls are made of `answering`. The other ways in are `quantizing`, `inspection`, `measuring` and
+`housekeeping`.
 """

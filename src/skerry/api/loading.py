@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 
-from skerry.api.capacity import place, size_text
-from skerry.api.dumps import Dumps
-from skerry.api.footprint import finish_compiling
-from skerry.api.launching import launch
 from skerry.api.load_options import LoadOptions, Source, spread
 from skerry.api.model import Model
-from skerry.api.reformatting import changed_sizes, format_changes, reformatted
+from skerry.api.placing.capacity import place
+from skerry.api.placing.footprint import finish_compiling
 from skerry.api.sources import Opened, open_with_options, warn_of
+from skerry.api.starting.dumps import Dumps
+from skerry.api.starting.launching import launch
+from skerry.api.starting.reformatting import changed_sizes, format_changes, reformatted
 from skerry.engine import Engine
 from skerry.engine.speculation.cost import StepCost
 from skerry.executor import TakesDrafts
 from skerry.layers.cache_format import with_cache_format
-from skerry.planning.placement import plan_limits
+from skerry.planning.placement import plan_limits, size_text
 from skerry.progress import note
 from skerry.text import Text, Tokenizer, load_text
 
@@ -57,7 +57,7 @@ class Prepared:
     def start(self) -> Model:
         opened = self.opened
         if opened.cluster:
-            from skerry.api.clustering import start_on_cluster
+            from skerry.api.starting.clustering import start_on_cluster
 
             return start_on_cluster(opened, opened.cluster, self.text)
         rules, threads, folder = opened.rules, opened.device.threads, None
@@ -69,7 +69,7 @@ class Prepared:
         dumps = Dumps(with_cache_format(decoder, opened.kv), rules)
         placement, executor, memory = launch(dumps.decoder, checkpoint, opened)
         if opened.persisted_bytes:
-            from skerry.api.persistence import open_folder
+            from skerry.api.starting.persistence import open_folder
 
             folder = open_folder(checkpoint, opened, placement)
         if placement.pool_bytes and opened.device.memory is None:

@@ -14,12 +14,12 @@ from skerry.api.answering.completion import Completion, Piece, Stream
 from skerry.api.answering.likelihood import Likelihood, Question, likelihoods
 from skerry.api.answering.options import ChatOptions, GenerationOptions, Settings, check_options
 from skerry.api.answering.prompts import Ids, Messages, Prompts
-from skerry.api.capacity import BATCH_SEQUENCES
 from skerry.api.measuring.profiling import Profiler
 from skerry.cache.layout import PAGE_TOKENS
 from skerry.engine import Constraint, Engine, Generation, Sampler, Scoring, Statistics
 from skerry.errors import SkerryError
 from skerry.planning.placement import Placement
+from skerry.planning.placement.capacity import BATCH_SEQUENCES
 from skerry.text import Detokenizer, Text, Tokenizer
 
 

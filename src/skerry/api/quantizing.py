@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Never
 
-from skerry.api.devices import check_threads, tuning_devices
+from skerry.api.placing.devices import check_threads, tuning_devices
 from skerry.api.sources import Source, fit_rules, open_model, open_rules
 from skerry.checkpoints.atomic import check_destination
 from skerry.cluster import checked_address
@@ -87,7 +87,7 @@ def quantize(
     method = Method(effort, size, fit_rules(rule_file, source).rules, text, tokens, seed, devices)
     with ExitStack() as held:
         if address:
-            from skerry.api.clustering import rounding_on
+            from skerry.api.starting.clustering import rounding_on
 
             method = held.enter_context(rounding_on(address, model, source, method, threads and own_threads))
         summary = quantize_model(source, request, method, own_threads, progress)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 
-from skerry.api.capacity import check_context
-from skerry.api.devices import Devices, choose_devices
 from skerry.api.load_options import LoadOptions
 from skerry.api.load_options import Source as Source
+from skerry.api.placing.capacity import check_context
+from skerry.api.placing.devices import Devices, choose_devices
 from skerry.cache.layout import CACHE_FORMATS
 from skerry.checkpoints import open_checkpoint
 from skerry.cluster import checked_address

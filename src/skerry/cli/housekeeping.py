@@ -13,10 +13,10 @@ def cache(
     ] = None,
 ) -> None:
     """List or clear what Skerry keeps and can make again."""
-    from skerry.api.capacity import size_text
     from skerry.api.housekeeping import cache_entries, clear_cache
     from skerry.cli.reports import show_table
     from skerry.disk_cache import cache_folder
+    from skerry.planning.placement import size_text
 
     if clear is not None:
         freed, in_use = clear_cache(clear)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from skerry.api.capacity import size_text
+from skerry.planning.placement import size_text
 from skerry.progress import counted, note, visible
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skerry.api.checking.trial import Trial
+from skerry.api.starting.checking.trial import Trial
 from skerry.backends.hybrid.subsets import Subset
 from skerry.backends.hybrid.workers import apply, numbers_on
 from skerry.backends.torch.cache import PagedCache

@@ -4,9 +4,9 @@ import gc
 from contextlib import suppress
 from functools import partial
 
-from skerry.api.capacity import place
+from skerry.api.placing.capacity import place
+from skerry.api.placing.usage import keep_usage
 from skerry.api.sources import Opened
-from skerry.api.usage import keep_usage
 from skerry.backends.starting import start
 from skerry.checkpoints import Checkpoint
 from skerry.executor import CacheMemory, Executor
@@ -36,7 +36,7 @@ def launch(decoder: Decoder, checkpoint: Checkpoint, opened: Opened) -> tuple[Pl
                 note(f"Using the CPU, because a plan for {placement.name} does not fit: {placement.refusal}")
                 placement = alone
         else:
-            from skerry.api.checking import checked
+            from skerry.api.starting.checking import checked
             from skerry.backends.torch.devices import release_memory
 
             try:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from skerry.api.model import Model
-from skerry.api.node_host import NodeHost
-from skerry.api.reformatting import changed_sizes, format_changes
 from skerry.api.sources import ClusterOptions, Opened, Source
+from skerry.api.starting.node_host import NodeHost
+from skerry.api.starting.reformatting import changed_sizes, format_changes
 from skerry.cluster.connection import Connection
 from skerry.cluster.copies import Original
 from skerry.cluster.crew import Job

@@ -12,8 +12,8 @@ from importlib import import_module
 
 import torch
 
-from skerry.api.checking.blocks import BlockCheck, logit_errors
-from skerry.api.checking.trial import Trial
+from skerry.api.starting.checking.blocks import BlockCheck, logit_errors
+from skerry.api.starting.checking.trial import Trial
 from skerry.backends.torch.devices import release_memory
 from skerry.checkpoints import Checkpoint
 from skerry.disk_cache import cache_folder, digest, files, source_digest

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
-from skerry.api.capacity import place
-from skerry.api.devices import Devices
-from skerry.api.dumps import Dumps
-from skerry.api.footprint import finish_compiling
-from skerry.api.reformatting import changed_sizes, format_changes, reformatted
+from skerry.api.placing.capacity import place
+from skerry.api.placing.devices import Devices
+from skerry.api.placing.footprint import finish_compiling
+from skerry.api.placing.usage import keep_usage
 from skerry.api.sources import ClusterOptions, Opened
-from skerry.api.usage import keep_usage
+from skerry.api.starting.dumps import Dumps
+from skerry.api.starting.reformatting import changed_sizes, format_changes, reformatted
 from skerry.backends.hybrid.memory import StagedMemory
 from skerry.backends.starting import start
 from skerry.cache.folder import CacheFolder
@@ -62,7 +62,7 @@ class NodeHost:
         opened, folder = self._opened, None
         executor, memory = self._launch(limits)
         if opened.persisted_bytes:
-            from skerry.api.persistence import open_folder
+            from skerry.api.starting.persistence import open_folder
 
             folder = open_folder(self._checkpoint, opened, self._placement)
         finish_compiling()
@@ -79,7 +79,7 @@ class NodeHost:
 
         if not devices.automatic or not devices.accelerators or placement.devices[0].is_host:
             return started(decoder)
-        from skerry.api.checking import checked
+        from skerry.api.starting.checking import checked
 
         try:
             within = replace(placement, step_tokens=limits.step_tokens, context=limits.context)

@@ -4,18 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
-from skerry.api.devices import Devices
-from skerry.api.footprint import host_footprint
-from skerry.api.usage import known_usage
+from skerry.api.placing.devices import Devices
+from skerry.api.placing.footprint import host_footprint
+from skerry.api.placing.usage import known_usage
 from skerry.checkpoints import Checkpoint
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder
 from skerry.planning.placement import Placement, plan_placement
-from skerry.planning.placement.capacity import BATCH_SEQUENCES, size_text
 from skerry.rules import Rule
 from skerry.weights import Weight
-
-__all__ = ["BATCH_SEQUENCES", "check_context", "place", "size_text"]
 
 
 def check_context(decoder: Decoder, context: int | None) -> None:

@@ -4,11 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from skerry.api.capacity import place
-from skerry.api.choices import DeviceMemory, DumpChoice, FormatChoice, device_memory, dump_choices, format_choices
+from skerry.api.inspection.choices import (
+    DeviceMemory,
+    DumpChoice,
+    FormatChoice,
+    device_memory,
+    dump_choices,
+    format_choices,
+)
 from skerry.api.load_options import LoadOptions, Source, spread
-from skerry.api.reformatting import changed_sizes, format_changes
+from skerry.api.placing.capacity import place
 from skerry.api.sources import Opened, open_with_options
+from skerry.api.starting.reformatting import changed_sizes, format_changes
 from skerry.formats import Format
 from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import find
@@ -78,7 +85,7 @@ def inspect_opened(request: Opened) -> Inspection:
     parameters, weight_bytes = sum(weight.size for weight in plan), sum(sizes.values())
     loaded_bytes = sum(size for weight, size in sizes.items() if not weight.stays_in_file)
     if request.cluster:
-        from skerry.api.clustering import plan_on_cluster
+        from skerry.api.starting.clustering import plan_on_cluster
 
         placement, threads = plan_on_cluster(request, request.cluster)
     else:
