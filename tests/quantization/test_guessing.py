@@ -1,11 +1,14 @@
 """The uncalibrated rounding's guess at which columns matter."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from skerry.formats import F32, dequantize, format_named
+from skerry.quantization.rounding import guessing
 from skerry.quantization.rounding.matrix import round_matrix
 from skerry.quantization.rounding.plain import encoded
 from skerry.weights import Weight
@@ -43,6 +46,20 @@ def test_a_rows_bytes_depend_on_its_own_matrix_and_not_on_how_it_is_read(name):
     (fused,) = rounded(values, name).parts
     for first, stop in [(200, 288), (0, 7), (90, 200), (7, 96), (96, 192), (0, 288)]:
         np.testing.assert_array_equal(fused.rows(first, stop), alone[first:stop])
+
+
+def test_each_guess_is_made_once_and_dropped_in_whatever_order_threads_read(monkeypatch):
+    made, importance = [], guessing._importance
+
+    def noting(*arguments):
+        made.append(weakref.ref(guess := importance(*arguments)))
+        return guess
+
+    monkeypatch.setattr(guessing, "_importance", noting)
+    (part,) = rounded(experts()[0], "Q4_K").parts
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda first: part.rows(first, first + 9), reversed(range(0, EXPERTS * ROWS, 9))))
+    assert [guess() for guess in made] == [None] * EXPERTS
 
 
 @pytest.mark.parametrize("dead", [0, 4, 200])

@@ -54,6 +54,14 @@ def test_a_gguf_source_gives_the_same_file_as_its_folder(folder, tmp_path):
     assert quantize(direct, tmp_path / "copied.gguf").path.read_bytes() == direct.read_bytes()
 
 
+@pytest.mark.parametrize("variant", ["deepseek-v3", "gpt-oss", "qwen3.5", "qwen3-next"])
+def test_weights_that_a_folder_holds_otherwise_are_rounded_as_their_gguf_forms(tiny, variant, tmp_path, monkeypatch):
+    direct = quantize(tiny(variant).folder, tmp_path / "direct.gguf", "Q4_0", threads=1).path
+    unquantized = quantize(tiny(variant).folder, tmp_path / "f32.gguf", "F32").path
+    monkeypatch.setattr(pieces, "_VALUES_IN_FLIGHT", 50_000)
+    assert quantize(unquantized, tmp_path / "indirect.gguf", "Q4_0", threads=3).path.read_bytes() == direct.read_bytes()
+
+
 def test_descriptive_metadata_is_kept(dense, tmp_path):
     plain = open_model(quantize(dense, tmp_path / "plain.gguf", "Q8_0").path).checkpoint
     dropped = ("quantize.imatrix.file", "general.quantized_by", "general.uuid")

@@ -17,7 +17,7 @@ NOTES = 6  # words kept for each sub-block: its step and low and the block's uni
 
 
 class BlocksCall(Record):
-    """PlacedMatrices are [columns, rows], from the panel's first column on."""
+    """Matrices are [columns, rows], from the panel's first column on."""
 
     values = address(f32)  # the best values, given earlier panels. The rounded ones take their place
     notes = address(f32)  # [sub-blocks, NOTES, rows]

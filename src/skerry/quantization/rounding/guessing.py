@@ -4,7 +4,9 @@ Training leaves small weights in the columns whose inputs are large, and it is t
 """
 
 import itertools
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,30 +27,45 @@ def gains_by_guessing(weight: Weight, format: Format) -> bool:
     )
 
 
-class Guesses:
-    """One for each of a part's matrices, so that a row's rounding does not depend on which rows are read with it."""
+@dataclass
+class _Guess:
+    unread_rows: int
+    making: threading.Lock = field(default_factory=threading.Lock)
+    is_made: bool = False
+    importance: np.ndarray | None = None
 
-    def __init__(self, part: Part) -> None:
-        self._part = part
-        self._partly_read: dict[int, np.ndarray | None] = {}
+
+class Guesses:
+    """One for each of a part's matrices, so that a row's rounding does not depend on which rows are read with it.
+
+    The threads that share a matrix make its guess once, and it is dropped when all the rows have been asked for.
+    """
+
+    def __init__(self, part: Part, height: int) -> None:
+        self._part, self._height = part, height
+        self._partly_read: dict[int, _Guess] = {}
+        self._lock = threading.Lock()
 
     def for_rows(self, first: int, stop: int) -> Iterator[tuple[tuple[int, int], np.ndarray | None]]:
-        """The rows in runs of one matrix, each with that matrix's guess. Any thread may ask."""
-        height = self._part.shape[-2]
+        """The rows in runs of one matrix, each with that matrix's guess."""
+        height = self._height
         for start, end in itertools.pairwise([first, *range(first - first % height + height, stop, height), stop]):
-            matrix = start // height
-            try:
-                guess = self._partly_read[matrix]
-            except KeyError:
-                guess = self._partly_read[matrix] = _importance(self._part, matrix)
-            if end % height == 0:
-                self._partly_read.pop(matrix, None)
-            yield (start, end), guess
+            yield (start, end), self._for_run(start // height, end - start)
+
+    def _for_run(self, matrix: int, rows: int) -> np.ndarray | None:
+        with self._lock:
+            guess = self._partly_read.setdefault(matrix, _Guess(self._height))
+            guess.unread_rows -= rows
+            if guess.unread_rows <= 0:
+                del self._partly_read[matrix]
+        with guess.making:
+            if not guess.is_made:
+                guess.importance, guess.is_made = _importance(self._part, matrix, self._height), True
+        return guess.importance
 
 
-def _importance(part: Part, matrix: int) -> np.ndarray | None:
+def _importance(part: Part, matrix: int, rows: int) -> np.ndarray | None:
     """float32 [columns], 1 for an ordinary one, of the part's `matrix`th. None if its weights say nothing."""
-    rows = part.shape[-2]
     sizes = np.zeros(part.shape[-1], np.float32)
     with np.errstate(all="ignore"):  # the encoder refuses NaN and huge values, and names the tensor
         for run in range(_RUNS):

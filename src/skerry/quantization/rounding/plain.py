@@ -63,14 +63,14 @@ def _converter(source: Format, target: Format) -> Callable[[np.ndarray, np.ndarr
     return lambda rows, guess: round_matrix(floats(rows).view(np.float32), target, None, guess)
 
 
-def encoded_part(part: Part, format: Format, guessing: bool = False) -> Part:
+def encoded_part(part: Part, format: Format, guesses: Guesses | None = None) -> Part:
     if isinstance(part, _Encoded) and part.format == format:
         return part
-    convert, guesses = _converter(part.format, format), Guesses(part)
+    convert = _converter(part.format, format)
 
     def read(first: int, stop: int) -> np.ndarray:
         with naming(part):
-            if not guessing or part.format == format:
+            if not guesses or part.format == format:
                 return convert(part.rows(first, stop), None)
             return np.concatenate([convert(part.rows(*run), guess) for run, guess in guesses.for_rows(first, stop)])
 
@@ -81,4 +81,5 @@ def encoded(weight: Weight, format: Format | GroupedScheme) -> Weight:
     """The weight in another format. Its rows are checked, and rounded with no calibration, whenever they are read."""
     target = grouped_format(format, weight.shape[-1]) if isinstance(format, GroupedScheme) else format
     guessing = gains_by_guessing(weight, target)
-    return replace(weight, parts=tuple(encoded_part(part, target, guessing) for part in weight.parts))
+    parts = (encoded_part(p, target, Guesses(p, weight.shape[-2]) if guessing else None) for p in weight.parts)
+    return replace(weight, parts=tuple(parts))
