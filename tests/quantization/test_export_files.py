@@ -223,17 +223,29 @@ def test_the_card_keeps_text_as_text(from_the_hub, tmp_path):
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("name", ["LICENSE", "chat_template.jinja", "README.md"])
+@pytest.mark.parametrize("name", ["LICENSE", "chat_template.jinja", "README.md", "additional_chat_templates/a.JINJA"])
 @pytest.mark.parametrize("private", ["key", "clone/.git/config"])
 def test_a_link_cannot_carry_a_private_file_into_the_output(dense, tmp_path, name, private):
     clone = shutil.copytree(dense, tmp_path / "clone")
     (clone / ".git").mkdir()
     (tmp_path / private).write_text("secret")
     (clone / "hop").symlink_to(tmp_path / private)
-    (clone / name).symlink_to("hop")
+    (clone / name).parent.mkdir(exist_ok=True)
+    (clone / name).symlink_to(clone / "hop")
     for out, scheme in (("out", "W8A16"), ("out.gguf", "Q8_0")):
         with pytest.raises(SkerryError, match=f"{name} is a link to .* outside the model"):
             skerry.quantize(clone, tmp_path / out, scheme=scheme, effort="fast")
+
+
+@pytest.mark.posix
+def test_a_fine_tune_may_link_to_its_base_model_and_to_files_that_are_not_copied(dense, tmp_path):
+    base, tuned = (shutil.copytree(dense, tmp_path / name) for name in ("base", "tuned"))
+    for target in (base / "LICENSE", tmp_path / "trainer_state.json"):
+        target.write_text("{}")
+        (tuned / target.name).symlink_to(target)
+    skerry.quantize(tuned, tmp_path / "out", scheme="W8A16_G32", effort="fast")
+    assert (tmp_path / "out/LICENSE").read_text() == "{}"
+    assert not (tmp_path / "out/trainer_state.json").exists()
 
 
 @pytest.mark.posix

@@ -8,7 +8,7 @@ from skerry.checkpoints.folder import CONFIG
 from skerry.checkpoints.hub import CARD, is_companion
 from skerry.errors import SkerryError
 
-_COMPANIONS = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
 _TEMPLATES = "additional_chat_templates"
 _HUB_BLOB = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")  # a download is named by its digest
 _HUB_SNAPSHOT = re.compile(
@@ -21,33 +21,44 @@ def source_files(checkpoint: Checkpoint) -> list[Path]:
     files = {tensor.path for tensor in checkpoint.tensors.values()}
     if checkpoint.kind == "gguf":
         return sorted(files | {checkpoint.path})
-    return sorted(files | {path for path in files_beside(checkpoint) if path.suffix in _COMPANIONS})
+    return sorted(files | {path for path in _files_beside(checkpoint) if path.suffix in _TEXT_SUFFIXES})
+
+
+def companions(checkpoint: Checkpoint) -> dict[str, Path]:
+    """What a copy of a Hugging Face folder takes with it, by its name in the folder."""
+    beside = {path.relative_to(checkpoint.path).as_posix(): path for path in _files_beside(checkpoint)}
+    return {name: path for name, path in beside.items() if is_companion(name)}
 
 
 def model_files(checkpoint: Checkpoint) -> list[Path]:
-    """The same, and the card, the licence and the rest that belong with it. No output may replace any."""
-    beside = [] if checkpoint.kind == "gguf" else files_beside(checkpoint)
-    return [*source_files(checkpoint), *(p for p in beside if p.name.lower() == CARD.lower() or is_companion(p.name))]
+    """All that belongs to the model. No output may replace any."""
+    return [*source_files(checkpoint), *_quoted_files(checkpoint)]
 
 
 def check_links(checkpoint: Checkpoint) -> None:
     """Outputs copy a model's licence, templates and the like, and a clone can link those names to any private file."""
-    if checkpoint.kind == "gguf":
-        return
     own = {checkpoint.path / CONFIG, *(tensor.path for tensor in checkpoint.tensors.values())}
     homes = {checkpoint.path.resolve(), *(path.resolve().parent for path in own)}
     homes |= {home / _TEMPLATES for home in homes}
-    for path in model_files(checkpoint):
+    for path in _quoted_files(checkpoint):
         target = path.resolve()
-        if target.parent not in homes and not _HUB_BLOB.fullmatch(target.name):
+        is_borrowed = target.name == path.name and target.with_name(CONFIG).is_file()  # as from a base model
+        if not (target.parent in homes or is_borrowed or _HUB_BLOB.fullmatch(target.name)):
             raise SkerryError(
                 f"{path} is a link to {target}, which is outside the model and could end up in the output. "
                 "Remove the link, or if that file does belong to the model, copy it into the folder."
             )
 
 
-def files_beside(checkpoint: Checkpoint) -> list[Path]:
-    """In a Hugging Face folder."""
+def _quoted_files(checkpoint: Checkpoint) -> list[Path]:
+    """Those whose text an output may hold."""
+    cards = [path for path in _files_beside(checkpoint) if path.name.lower() == CARD.lower()]
+    return [*companions(checkpoint).values(), *cards]
+
+
+def _files_beside(checkpoint: Checkpoint) -> list[Path]:
+    if checkpoint.kind == "gguf":
+        return []
     paths = (*checkpoint.path.iterdir(), *checkpoint.path.glob(f"{_TEMPLATES}/*"))
     return sorted(filter(Path.is_file, paths))
 

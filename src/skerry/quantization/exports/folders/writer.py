@@ -15,7 +15,6 @@ import numpy as np
 
 from skerry.checkpoints.atomic import atomic_folder, writing_to
 from skerry.checkpoints.folder import CONFIG
-from skerry.checkpoints.hub import is_companion
 from skerry.checkpoints.safetensors_writer import Bundle, Shards, TensorInfo, json_file
 from skerry.errors import SkerryError
 from skerry.formats import FloatFormat, Format, GroupedFormat, GroupedScheme
@@ -32,7 +31,7 @@ from skerry.quantization.exports.output import Output, Plan, Recipe, Written
 from skerry.quantization.exports.request import Request
 from skerry.quantization.rounding.pieces import EncodedWeights, cut_part
 from skerry.quantization.rounding.plain import encoded, grouped_format
-from skerry.quantization.source import files_beside
+from skerry.quantization.source import companions
 from skerry.rules import Rule
 from skerry.weights import Part, Weight
 from skerry.weights.parts import Derived
@@ -116,7 +115,7 @@ class FolderOutput(Output):
             shards = self._shards(tensors, recipe, EncodedWeights(pieces, pool, threads, advance).take)
             size = self._size(shards, configs)
             with atomic_folder(self._place, size, self.check_destination) as folder:
-                for name, source in self._companions().items():
+                for name, source in companions(self.model.checkpoint).items():
                     (folder / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(source, folder / name)
                 for name, text in configs.items():
@@ -153,13 +152,8 @@ class FolderOutput(Output):
         copy = {self._dialect.config_file: json_file(quantization)} if self._dialect.config_file else {}
         return {CONFIG: json_file(config), **copy}
 
-    def _companions(self) -> dict[str, Path]:
-        source = self.model.checkpoint.path
-        beside = {path.relative_to(source).as_posix(): path for path in files_beside(self.model.checkpoint)}
-        return {name: path for name, path in beside.items() if is_companion(name)}
-
     def _size(self, shards: Shards, configs: Mapping[str, bytes]) -> int:
-        copied = sum(path.stat().st_size for path in self._companions().values())
+        copied = sum(path.stat().st_size for path in companions(self.model.checkpoint).values())
         return shards.size + sum(map(len, configs.values())) + copied
 
     def _shards(self, tensors: Mapping[str, Part], recipe: Recipe, rows: _Rows) -> Shards:
