@@ -176,6 +176,10 @@ def test_statistics_serve_a_second_size_but_never_once_stale_or_damaged(own_copy
     assert calibrates() == (True, first)
     path.unlink()
     assert calibrates() == (True, first)
+    with np.load(path) as arrays:
+        halved = {name: array[::2] if name.endswith("roots") else array for name, array in arrays.items()}
+    np.savez(path, **halved)
+    assert calibrates() == (True, first)
     (own_copy / "model.safetensors").touch()
     assert calibrates() == (True, first)
     again, other = calibrates(seed=1)

@@ -65,11 +65,11 @@ def cluster(shared, tmp_path_factory):
     return SimpleNamespace(nodes=shared, address=shared.address, cache_of_b=cache, start_b=start_b)
 
 
-def stages(cluster):
+def stages(cluster, title="ray::Stage", nodes=None):
     found = []
-    for process in (each for name in cluster.nodes.names for each in cluster.nodes.processes(name)):
+    for process in (each for name in nodes or cluster.nodes.names for each in cluster.nodes.processes(name)):
         with suppress(psutil.NoSuchProcess):
-            found += [process] if "".join(process.cmdline()).startswith("ray::Stage") else []
+            found += [process] if "".join(process.cmdline()).startswith(title) else []
     return found
 
 
@@ -196,7 +196,7 @@ def test_quantizing_retries_the_layer_of_a_killed_node_and_gives_the_same_bytes(
     def kill_b_in_its_first_task(self, node, *arguments):
         task = submit(self, node, *arguments)
         if node.name == "b" and "b" in cluster.nodes.names:
-            until(lambda: any(cluster.cache_of_b.glob("rounding-*")) or is_done(task), nap=0.001)
+            until(lambda: stages(cluster, "ray::_round", ["b"]) or is_done(task), nap=0.01)
             cluster.nodes.kill("b")
             rounded_on_b.append(task)
         return task
@@ -205,4 +205,5 @@ def test_quantizing_retries_the_layer_of_a_killed_node_and_gives_the_same_bytes(
     monkeypatch.setattr("skerry.quantization.pipeline.round_here", None)
     skerry.quantize(hybrid, tmp_path / "two.gguf", cluster=cluster.address, **options)
     assert rounded_on_b
+    assert {path.name for path in cluster.cache_of_b.iterdir()} <= {"kernels", "models", "usage", "checked"}
     assert (tmp_path / "two.gguf").read_bytes() == (tmp_path / "one.gguf").read_bytes()

@@ -1,34 +1,28 @@
 """Rounding a model's stages as Ray tasks. A node is sent a stage's statistics, and sends back the stored rows."""
 
-import tempfile
 from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
-from threadpoolctl import threadpool_limits
 
-from skerry.checkpoints.atomic import writing_to
 from skerry.cluster.copies import Original, pack, unpack
 from skerry.cluster.nodes import NO_NODES, blaming, in_words, live_nodes, placed_on
 from skerry.cluster.splitting import Node
-from skerry.disk_cache import cache_folder
 from skerry.errors import SkerryError
 from skerry.machine import default_threads
 from skerry.models import Model
-from skerry.quantization.calibration import Statistics
+from skerry.quantization.calibration.archives import read_archive
 from skerry.quantization.calibration.gathering import moments_path
-from skerry.quantization.calibration.knowledge import Knowledge
-from skerry.quantization.calibration.probes import EFFECTS
+from skerry.quantization.calibration.knowledge import Knowledge, Matrices
+from skerry.quantization.calibration.moments import Moments
 from skerry.quantization.calibration.smoothing import Smoothing
 from skerry.quantization.exports import Plan
 from skerry.quantization.rounding.stage import Rounded, round_stage
-from skerry.quantization.stages import Stage
+from skerry.quantization.stages import Stage, working
 from skerry.weights import Weight
 
 _RETRIES = 5  # of a stage whose node or process was lost
@@ -78,16 +72,12 @@ class ClusterRounder:
         def own(values: Mapping[Weight, Any]) -> dict[Weight, Any]:
             return {weight: values[weight] for weight in plan if weight in values}
 
-        folder, smoothing = (
-            known.statistics.folder,
-            Smoothing(own(known.smoothing.weights), own(known.smoothing.factors)),
-        )
-        files = {path.name: np.memmap(path, mode="r") for path in (folder / EFFECTS, moments_path(folder, stage))}
-        parcel = pack((stage, dict(plan), own(known.importance), own(known.columns), smoothing), self.model)
+        smoothing = Smoothing(own(known.smoothing.weights), own(known.smoothing.factors))
+        known = Knowledge(known.statistics, own(known.importance), own(known.columns), smoothing)
+        moments = np.asarray(np.memmap(moments_path(known.statistics.folder, stage), mode="r"))
         task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_round).options(scheduling_strategy=placed_on(node, True))
-        return task.remote(
-            self.original, parcel, {name: np.asarray(data) for name, data in files.items()}, self.threads
-        )
+        parcel = pack((known, stage, dict(plan)), self.model)
+        return task.remote(self.original, parcel, moments, self.threads)
 
 
 def _result(task: Any, stage: Stage) -> dict[str, list[np.ndarray]]:
@@ -107,24 +97,16 @@ def _check(original: Original) -> None:
     original.open_copy()
 
 
-def _round(
-    original: Original, parcel: bytes, files: Mapping[str, np.ndarray], threads: int | None
-) -> dict[str, list[np.ndarray]]:
+def _round(original: Original, parcel: bytes, moments: np.ndarray, threads: int | None) -> dict[str, list[np.ndarray]]:
+    """`moments` is the stage's archive, which is read where it lies in Ray's object store."""
     here = live_nodes()[-1]
     try:
-        model = original.open_copy()
-        stage, plan, importance, columns, smoothing = unpack(parcel, model)
-        with writing_to(cache_folder()):  # the temporary folder is often in memory
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            with (
-                tempfile.TemporaryDirectory(prefix="rounding-", dir=cache_folder()) as folder,
-                threadpool_limits(1, "blas"),
-                ThreadPoolExecutor(threads or min(here.cpus, default_threads()), "skerry-quantize") as pool,
-            ):
-                for name, data in files.items():
-                    data.tofile(Path(folder, name))
-                known = Knowledge(Statistics(Path(folder), model.decoder), importance, columns, smoothing)
-                with known.of(stage) as matrices:
-                    return {weight.gguf_name: pieces for weight, pieces in round_stage(matrices, plan, pool)}
+        known, stage, plan = unpack(parcel, original.open_copy())
+        with (
+            working(threads or min(here.cpus, default_threads()), progress=False) as workers,
+            read_archive(moments_path(known.statistics.folder, stage), moments.data) as arrays,
+        ):
+            rounded = round_stage(Matrices(known, Moments(arrays)), plan, workers.pool)
+            return {weight.gguf_name: pieces for weight, pieces in rounded}
     except Exception as error:
         raise SkerryError(f"On {here}: {in_words(error)}") from None

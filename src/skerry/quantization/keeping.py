@@ -14,7 +14,7 @@ from skerry.progress import note
 from skerry.quantization.source import source_files
 
 _CODE = (
-    *("quantization", "planning", "rules", "models", "layers", "text"),
+    *("quantization", "planning", "rules", "models", "layers", "ops", "text"),
     *("layouts", "weights", "checkpoints", "formats", "backends/cpu/vector"),
 )
 

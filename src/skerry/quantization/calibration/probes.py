@@ -21,7 +21,7 @@ from skerry.quantization.calibration.samples import Sequences
 from skerry.quantization.stages import Run, Stage, Workers, predictions, stages_of, steps_of
 from skerry.weights import Weight
 
-EFFECTS = "effects.npz"
+_EFFECTS = "effects.npz"
 _RUNS = 6  # of layers
 _GAIN = 1.5  # lifts the changes clear of the noise that rounding activations adds
 
@@ -35,7 +35,7 @@ def probe_format(weight: Weight) -> Format:
 def read_effects(folder: Path) -> dict[str, list[float]]:
     """By the GGUF name of each weight that was probed. A head that is also the embedding has two."""
     effects: dict[str, list[float]] = {}
-    with read_archive(folder / EFFECTS) as arrays:
+    with read_archive(folder / _EFFECTS) as arrays:
         for name, effect in zip(arrays["names"].tolist(), arrays["effects"].tolist(), strict=True):
             effects.setdefault(name, []).append(effect)
     return effects
@@ -48,14 +48,14 @@ def probe(decoder: Decoder, sequences: Sequences, probes_all: bool, folder: Path
     """
     quick, tied = QuickWeights(decoder, workers), {decoder.embed.table} & {decoder.head.projection.weight}
     wanted = quick.matrices if probes_all else quick.matrices & tied
-    if (folder / EFFECTS).exists() and read_effects(folder).keys() >= {weight.gguf_name for weight in wanted}:
+    if (folder / _EFFECTS).exists() and read_effects(folder).keys() >= {weight.gguf_name for weight in wanted}:
         return
     effects = []
     if wanted:
         carried = folder / f"carried-probes-{len(wanted)}.npz"
         effects = _effects(decoder, sequences, quick, wanted, carried, workers)
     names, values = np.array([name for name, _ in effects], str), np.array([value for _, value in effects], float)
-    write_archive(folder / EFFECTS, [("names", names), ("effects", values)])
+    write_archive(folder / _EFFECTS, [("names", names), ("effects", values)])
 
 
 def _effects(
