@@ -14,7 +14,6 @@ from skerry.api.sources import fit_rules, open_model, open_rules
 from skerry.cli.commands import app
 from skerry.cluster import checked_address
 from skerry.cluster.splitting import Node, Pin, evened, pins_of, split
-from skerry.rules import write_rules
 from tests.rules.support import read_rules
 from tests.tiny import save_tiny
 
@@ -81,11 +80,10 @@ def test_rules_that_cannot_be_followed_are_refused(folder, tmp_path, rules, mess
         ruled(folder, tmp_path, rules)
 
 
-def test_a_node_is_written_back_and_is_reported_without_a_cluster(folder, tmp_path):
+def test_a_node_is_read_as_text_and_is_reported_without_a_cluster(folder, tmp_path):
     (tmp_path / "in.yaml").write_text("- {match: {layers: 0}, node: 010}")
-    write_rules(tmp_path / "out.yaml", read_rules(tmp_path / "in.yaml"))
-    assert [rule.node for rule in read_rules(tmp_path / "out.yaml")] == ["010"]
-    (remark,) = inspect(folder, rules=tmp_path / "out.yaml").idle_rules
+    assert [rule.node for rule in read_rules(tmp_path / "in.yaml")] == ["010"]
+    (remark,) = inspect(folder, rules=tmp_path / "in.yaml").idle_rules
     assert "only with --cluster" in remark.problem
 
 

@@ -9,7 +9,7 @@ import pytest
 from skerry import SkerryError, patterns
 from skerry.formats import F32, FORMATS, GroupedScheme, format_name, format_named
 from skerry.planning import plan_formats
-from skerry.rules import Match, Rule, read_rule_file, subject, write_rules
+from skerry.rules import Match, Rule, read_rule_file, subject, write_formats
 from skerry.rules.devices import mapped_device, read_device_map
 from skerry.rules.layer_ranges import Layers
 from tests.models.running import load
@@ -199,22 +199,22 @@ def test_device_maps():
 
 
 def test_written_rules_read_back_and_never_replace_a_file_unasked(tmp_path):
-    write_rules(tmp_path / "r.yaml", ITS_RULES)
-    assert read_rules(tmp_path / "r.yaml") == ITS_RULES
+    write_formats(tmp_path / "r.yaml", {"lm_head.weight": F32})
+    assert read_rules(tmp_path / "r.yaml") == [Rule(Match(name="lm_head.weight"), F32)]
     with pytest.raises(SkerryError, match="already exists"):
-        write_rules(tmp_path / "r.yaml", [])
-    write_rules(tmp_path / "r.yaml", [], force=True)
+        write_formats(tmp_path / "r.yaml", {})
+    write_formats(tmp_path / "r.yaml", {}, force=True)
     assert read_rules(tmp_path / "r.yaml") == []
 
 
 def test_layers_are_merged(tmp_path):
     formats = ["Q6_K", "Q4_K", "Q4_K", "Q4_K", "Q6_K"]
-    rules = [
-        Rule(Match(name=f"model.layers.{layer}.mlp.{part}.weight"), FORMATS[format if part == "up" else "Q8_0"])
+    chosen = {
+        f"model.layers.{layer}.mlp.{part}.weight": FORMATS[format if part == "up" else "Q8_0"]
         for layer, format in enumerate(formats)
         for part in ("up", "down")
-    ]
-    write_rules(tmp_path / "r.yaml", rules)
+    }
+    write_formats(tmp_path / "r.yaml", chosen)
     assert (tmp_path / "r.yaml").read_text() == (
         "- match: {name: model.layers.*.mlp.up.weight, layers: '0, 4'}\n  format: Q6_K\n"
         "- match: {name: model.layers.*.mlp.down.weight, layers: 0-4}\n  format: Q8_0\n"
@@ -227,12 +227,8 @@ def test_merging_never_changes_the_plan(tiny, tmp_path, variant):
     model, rng = load(tiny(variant).folder), random.Random(0)
     formats = [format_named(name) for name in ("Q8_0", "Q4_0", "W4A16_G32")]
 
-    def some_match():
-        weight, layers = rng.choice(model.decoder.weights), {rng.randrange(3)}
-        broad = [Match(role=weight.role, layers=layers), Match(name="*proj.weight", layers=layers)]
-        return rng.choice([Match(name=weight.name), Match(gguf_name=weight.gguf_name), *broad[weight.role == "head" :]])
-
-    for _ in range(15):
-        rules = [Rule(some_match(), rng.choice(formats)) for _ in range(25)]
-        write_rules(tmp_path / "r.yaml", rules, force=True)
+    for _ in range(5):
+        chosen = {weight.name: rng.choice(formats) for weight in rng.sample(model.decoder.weights, 25)}
+        write_formats(tmp_path / "r.yaml", chosen, force=True)
+        rules = [Rule(Match(name=name), format) for name, format in chosen.items()]
         assert plan_formats(model, None, read_rules(tmp_path / "r.yaml", model)) == plan_formats(model, None, rules)

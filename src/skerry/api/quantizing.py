@@ -18,7 +18,7 @@ from skerry.quantization.exports import checked_request
 from skerry.quantization.exports.request import Request, is_same
 from skerry.quantization.method import CALIBRATION_TOKENS, EFFORTS, Method
 from skerry.quantization.source import check_links, model_files
-from skerry.rules import write_rules
+from skerry.rules import write_formats
 from skerry.user_files import user_path
 
 _MOST_TOKENS = 1 << 22
@@ -92,7 +92,7 @@ def quantize(
             method = held.enter_context(rounding_on(address, model, source, method, threads and own_threads))
         summary = quantize_model(source, request, method, own_threads, progress)
     if saved:
-        write_rules(saved, summary.rules, force)
+        write_formats(saved, summary.chosen, force)
     if progress and not all(isinstance(weight.format, FloatFormat) for weight in source.decoder.weights):
         note("The source was already quantized. Its original weights would give a better result.")
     return summary

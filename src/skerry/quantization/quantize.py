@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from skerry.formats import Format, GroupedScheme
 from skerry.layers.reads import shares_read
 from skerry.machine import default_threads
 from skerry.models import Model
@@ -14,7 +15,6 @@ from skerry.progress import progress_bar
 from skerry.quantization.exports import Output, Plan, Recipe, Request, Written, open_output
 from skerry.quantization.method import Divergence, Method, Quantized, uncalibrated
 from skerry.quantization.source import source_name
-from skerry.rules import Match, Rule
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Summary:
     seconds: float
     bytes_read_per_token: int  # which sets the speed of decoding
     divergence: Divergence | None  # on held-out text; not measured with the fast effort
-    rules: tuple[Rule, ...]  # that give the same formats again, beside the same scheme or none
+    chosen: Mapping[str, Format | GroupedScheme]  # by a rule or by measurement, for each weight's name
 
     @property
     def bits_per_weight(self) -> float:
@@ -63,7 +63,7 @@ def quantize_model(
         time.monotonic() - started,
         _bytes_read(output, result.plan),
         result.divergence,
-        tuple(Rule(Match(name=w.name), format) for w, format in result.plan.items() if ruled[w] or w in result.chosen),
+        {weight.name: format for weight, format in result.plan.items() if ruled[weight] or weight in result.chosen},
     )
 
 

@@ -5,7 +5,7 @@ from skerry.rules.reading import RuleFile, read_rule_file
 from skerry.rules.rule import Match, Rule, deciding_rule
 from skerry.rules.schemes import any_scheme_named, grouped_rules
 from skerry.rules.subject import Fitted, Remark
-from skerry.rules.writing import write_rules
+from skerry.rules.writing import write_formats
 
 __all__ = [
     "SCHEMES",
@@ -23,5 +23,5 @@ __all__ = [
     "projects_down",
     "read_rule_file",
     "scheme_named",
-    "write_rules",
+    "write_formats",
 ]

@@ -1,8 +1,7 @@
 """Sets of layers as text: `0`, `4-47`, `0-3, 7`, or `12-` for all from there on."""
 
-import itertools
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from skerry.errors import SkerryError
@@ -26,11 +25,8 @@ class Layers:
         return cls(tuple(joined))
 
     @classmethod
-    def of(cls, layers: Container[int]) -> "Layers":
-        if isinstance(layers, Layers):
-            return layers
-        members = layers if isinstance(layers, Iterable) else (layer for layer in range(_END) if layer in layers)
-        return cls.joining(range(layer, layer + 1) for layer in members)
+    def of(cls, layers: Iterable[int]) -> "Layers":
+        return cls.joining(range(layer, layer + 1) for layer in layers)
 
     @classmethod
     def parse(cls, text: str) -> "Layers":
@@ -47,9 +43,6 @@ class Layers:
 
     def __contains__(self, layer: object) -> bool:
         return any(layer in span for span in self.ranges)
-
-    def overlaps(self, other: "Layers") -> bool:
-        return any(a.start < b.stop and b.start < a.stop for a, b in itertools.product(self.ranges, other.ranges))
 
     def __str__(self) -> str:
         return ", ".join(

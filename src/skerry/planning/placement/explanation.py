@@ -1,6 +1,5 @@
 """The plan as lines for people: what is where, and the rule or reason behind it."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from skerry.planning.placement.draft import Draft, away_bytes
 from skerry.planning.placement.pieces import Branch, Piece
 from skerry.planning.placement.plan import Choice, Device
 from skerry.planning.placement.usage import Usage
+from skerry.rules.layer_ranges import Layers
 
 
 def explain(draft: Draft, accelerators: Sequence[Device], usage: Usage, pool_bytes: int | None) -> tuple[Choice, ...]:
@@ -75,7 +75,5 @@ def _branch_choices(
     yield Choice(branch.part, "", split.device.name, (split.prompt_device or split.device).name, away, reason)
 
 
-def _runs(numbers: list[int]) -> str:
-    numbers = list(dict.fromkeys(numbers))
-    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+def _runs(layers: list[int]) -> str:
+    return str(Layers.of(layers)).replace(" ", "")
