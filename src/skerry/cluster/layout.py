@@ -12,12 +12,6 @@ from skerry.weights import Weight
 _ROWS, _DEPTH = 8, 512  # of the step whose time the stages share evenly
 
 
-def weights_of(decoder: Decoder, blocks: range) -> list[Weight]:
-    """With the embedding's and the head's where the blocks start or end the model."""
-    embed, head = () if blocks.start else decoder.embed, decoder.head if blocks.stop == len(decoder.blocks) else ()
-    return find((embed, decoder.blocks[blocks.start : blocks.stop], head), Weight)
-
-
 @dataclass(frozen=True)
 class Costs:
     """By block. The first has the embedding's too, and the last the head's."""
@@ -32,7 +26,7 @@ class Costs:
             return cost.weights(_ROWS) + _ROWS * (cost.sequence(_DEPTH) + cost.row(_DEPTH))
 
         def held(block: int) -> float:
-            own = weights_of(decoder, range(block, block + 1))
+            own = find(decoder.layers_of(range(block, block + 1)), Weight)
             return sum(sizes.get(weight) or weight.nbytes for weight in own if not weight.stays_in_file)
 
         blocks, head = range(len(decoder.blocks)), step(slice(0))

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from skerry.errors import SkerryError, did_you_mean
 from skerry.layers.decoder import Decoder, find
+from skerry.planning.placement.planner import in_proportion
 from skerry.rules import Rule, deciding_rule
 from skerry.weights import Weight
 
@@ -104,7 +103,8 @@ def split(costs: Sequence[float], shares: Mapping[Node, int], pins: Mapping[int,
         neighbours = named[max(index - 1, 0) : index + 1]
         span = gap if takers[index] else range(edges[max(2 * index - 1, 0)], edges[min(2 * index + 2, len(edges) - 1)])
         nodes = takers[index] or [node for node, _ in neighbours]
-        owners = _in_proportion(span, costs, {node: shares[node] for node in nodes}) | owners
+        places = in_proportion(costs[span.start : span.stop], [max(shares[node], 1) for node in nodes])
+        owners = {block: nodes[place] for block, place in zip(span, places, strict=True)} | owners
     runs = [(node, list(run)) for node, run in itertools.groupby(range(len(costs)), owners.__getitem__)]
     return [(node, range(run[0], run[-1] + 1)) for node, run in runs]
 
@@ -120,11 +120,3 @@ def _named_runs(pins: Mapping[int, Pin]) -> Split:
             )
         runs[node] = range(blocks[0], blocks[-1] + 1)
     return list(runs.items())
-
-
-def _in_proportion(blocks: range, costs: Sequence[float], shares: Mapping[Node, int]) -> dict[int, Node]:
-    """A block goes to the node in whose share its middle lies."""
-    sizes, nodes = np.array(costs[blocks.start : blocks.stop], float), list(shares)
-    ends = np.cumsum([max(share, 1) for share in shares.values()], dtype=float)
-    places = np.searchsorted(ends / ends[-1], (np.cumsum(sizes) - sizes / 2) / (sizes.sum() or 1))
-    return {block: nodes[place] for block, place in zip(blocks, places, strict=True)}

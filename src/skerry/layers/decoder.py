@@ -94,6 +94,11 @@ class Decoder:
     def state_bytes_per_sequence(self) -> int:
         return sum(state.bytes_per_sequence for state in find(self, RecurrentState))
 
+    def layers_of(self, blocks: range) -> tuple[object, ...]:
+        """The blocks, with the embedding and the head where they start or end the model."""
+        embed, head = [self.embed] * (blocks.start == 0), [self.head] * (blocks.stop == len(self.blocks))
+        return (*embed, *self.blocks[blocks.start : blocks.stop], *head)
+
     def forward(self, ops: Ops[T], blocks: range | None = None, state: T | None = None) -> T:
         """Run `blocks` (all by default), after `embed` unless given a state, then `head` if they end the model."""
         blocks = range(len(self.blocks)) if blocks is None else blocks

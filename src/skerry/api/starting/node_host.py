@@ -15,7 +15,6 @@ from skerry.backends.starting import start
 from skerry.cache.folder import CacheFolder
 from skerry.cache.layout import KeysAndValues
 from skerry.cache.state import RecurrentState
-from skerry.cluster.layout import weights_of
 from skerry.cluster.splitting import Node
 from skerry.cluster.stage import Room
 from skerry.errors import SkerryError
@@ -24,6 +23,7 @@ from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import Decoder, find
 from skerry.machine import free_memory, memory_limit
 from skerry.planning.placement import Placement
+from skerry.weights import Weight
 
 _RAYS_MARGIN = 0.07  # of a machine's memory. Ray kills a worker when less than 5% is free
 
@@ -52,7 +52,7 @@ class NodeHost:
         opened, self._blocks = self._opened, blocks
         self._checkpoint, decoder = opened.stored.checkpoint, opened.stored.decoder
         if self._changes:
-            self._checkpoint, decoder = reformatted(opened, self._changes, weights_of(decoder, blocks))
+            self._checkpoint, decoder = reformatted(opened, self._changes, find(decoder.layers_of(blocks), Weight))
         self._dumps = Dumps(with_cache_format(decoder, opened.kv), opened.rules)
         devices = self._devices()
         self._placement = place(self._dumps.decoder, self._checkpoint, devices, opened.rules, context, blocks=blocks)

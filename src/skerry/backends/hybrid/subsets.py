@@ -1,18 +1,14 @@
 """Some of a layer's experts, as a layer of their own."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skerry.checkpoints.checkpoint import StoredTensor
-from skerry.formats import row_bytes
 from skerry.layers.decoder import find
 from skerry.layers.rebuilding import with_weights
 from skerry.ops import Feedforward
 from skerry.weights import Part, Weight
-from skerry.weights.parts import Derived
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +35,4 @@ class Subset:
 
 
 def _parts(weight: Weight, experts: Sequence[int]) -> tuple[Part, ...]:
-    places = (divmod(expert, weight.shape[0] // len(weight.parts)) for expert in experts)
-    return tuple(_one_of(weight.parts[part], index, weight.shape[1:]) for part, index in places)
-
-
-def _one_of(part: Part, index: int, shape: tuple[int, ...]) -> Part:
-    start = index * math.prod(shape[:-1])
-    if isinstance(part, StoredTensor):
-        return replace(part, shape=shape, offset=part.offset + start * row_bytes(part.format, shape[-1]))
-    return Derived(part.name, part.path, part.format, shape, lambda first, stop: part.rows(start + first, start + stop))
+    return tuple(weight.member(expert, weight.shape[1:]) for expert in experts)

@@ -40,11 +40,7 @@ class TritonExecutor(TorchExecutor):
     ) -> None:
         self.device = open_device(device)
         super().__init__(decoder, limits, blocks, self.device)
-        layers = (
-            decoder.embed if self.blocks.start == 0 else None,
-            decoder.blocks[self.blocks.start : self.blocks.stop],
-            decoder.head if self.blocks.stop == len(decoder.blocks) else None,
-        )
+        layers = decoder.layers_of(self.blocks)
         self._recordings: dict[tuple[Shape, tuple[int, ...] | None], Recording] = {}
         self._can_record, self._replays_prompts = self.device.type == "cuda", replays_prompts
         self._notice = CompilationNotice()

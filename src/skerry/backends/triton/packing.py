@@ -14,7 +14,8 @@ import triton.language as tl
 from torch.nn.functional import pad
 
 from skerry.backends.triton.coverage import UNIT, covered
-from skerry.formats import BlockFormat, Field, FloatFormat, Format, GroupedFormat, row_bytes
+from skerry.formats import BlockFormat, FloatFormat, Format, GroupedFormat, row_bytes
+from skerry.formats.codec import read_field
 from skerry.weights import Weight, row_count
 
 PANEL = 32
@@ -170,30 +171,19 @@ def _split_groups(
 def _split_blocks(format: BlockFormat, layout: Layout, stored: torch.Tensor) -> dict[str, torch.Tensor]:
     """The arrays of `Packed`, still row by row."""
     blocks = stored.view(-1, format.block_bytes)
-    arrays = {"codes": _words(_elements(format.codes, blocks), layout), "halves": blocks[:, format.d_offset]}
+    arrays = {"codes": _words(read_field(torch, format.codes, blocks), layout), "halves": blocks[:, format.d_offset]}
     if not format.d_is_exponent:
         offsets = [offset for offset in (format.d_offset, format.dmin_offset) if offset is not None]
         arrays["halves"] = torch.cat([blocks[:, offset : offset + 2] for offset in offsets], 1).view(torch.float16)
     if format.scales:
-        scales, width = _elements(format.scales, blocks).short(), format.scales.bits
+        scales, width = read_field(torch, format.scales, blocks).short(), format.scales.bits
         if format.mins:
-            scales |= _elements(format.mins, blocks).short() << width
+            scales |= read_field(torch, format.mins, blocks).short() << width
             width += format.mins.bits
         sub_blocks = scales.view(-1, layout.sub_blocks).unbind(1)
         dtype = torch.int8 if len(sub_blocks) * width <= 8 else torch.int16
         arrays["scales"] = _side_by_side(sub_blocks, width).to(dtype)
     return arrays
-
-
-def _elements(field: Field, blocks: torch.Tensor) -> torch.Tensor:
-    """uint8 [blocks, field.count]"""
-    elements = blocks.new_zeros(len(blocks), field.count)
-    below = 0
-    for plane in field.planes:
-        positions = torch.tensor(plane.positions, device=blocks.device)
-        elements |= (blocks[:, positions // 8] >> (positions % 8).byte() & (1 << plane.width) - 1) << below
-        below += plane.width
-    return elements ^ field.stored_flip
 
 
 def _side_by_side(fields: tuple[torch.Tensor, ...], width: int) -> torch.Tensor:

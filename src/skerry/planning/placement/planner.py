@@ -174,11 +174,16 @@ class _Planner:
 
 def _spread(pieces: list[Piece], devices: list[Device]) -> dict[Piece, Device]:
     """Runs of pieces, in proportion to the devices' memory."""
-    sizes = np.array([sum(p.weights.values()) + sum(b.bytes for b in p.branches) for p in pieces], float)
+    sizes = [sum(piece.weights.values()) + sum(branch.bytes for branch in piece.branches) for piece in pieces]
     known = [device.memory or 0 for device in devices]
-    ends = np.cumsum(known if all(known) else [1] * len(known))
-    places = np.searchsorted(ends / ends[-1], (np.cumsum(sizes) - sizes / 2) / sizes.sum())
+    places = in_proportion(sizes, known if all(known) else [1] * len(known))
     return {piece: devices[place] for piece, place in zip(pieces, places, strict=True)}
+
+
+def in_proportion(sizes: Sequence[float], shares: Sequence[int]) -> list[int]:
+    """Cuts a row of things into a run for each share. Gives for each thing the share in which its middle lies."""
+    ends, middles = np.cumsum(shares, dtype=float), np.cumsum(sizes, dtype=float) - np.divide(sizes, 2)
+    return list(map(int, np.searchsorted(ends / ends[-1], middles / (sum(sizes) or 1))))
 
 
 def _on_host(placement: Placement) -> int:

@@ -13,7 +13,7 @@ from skerry.quantization.calibration.moments import Moments
 from skerry.quantization.calibration.smoothing import Smoothing
 from skerry.quantization.rounding import Metric
 from skerry.quantization.stages import Stage
-from skerry.weights import Weight, row_count
+from skerry.weights import Weight
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,9 @@ class Matrices:
 
     def values(self, weight: Weight, matrix: int, rows: slice) -> np.ndarray:
         """float32 [rows, columns]. The slice may have a step."""
-        parts, height = self.known.source(weight).parts, weight.shape[-2]
-        place, first = divmod(matrix * height, row_count(parts[0]))
-        start, stop, step = rows.indices(height)
-        values = dequantize(parts[place].format, parts[place].rows(first + start, first + stop)[::step])
+        part = self.known.source(weight).member(matrix, weight.shape[-2:])
+        start, stop, step = rows.indices(weight.shape[-2])
+        values = dequantize(part.format, part.rows(start, stop)[::step])
         return values[:, self.known.columns[weight]] if weight in self.known.columns else values
 
     def metric(self, weight: Weight, matrix: int) -> Metric:

@@ -1,6 +1,5 @@
 """Tuning a whole model, with one block in memory at a time."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ import torch
 from torch.backends import cuda
 from torch.utils import deterministic
 
+from skerry.disk_cache import digest
 from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder
 from skerry.layers.rebuilding import with_weights
@@ -47,7 +47,7 @@ def tune(
     training = [list(map(int, tokens)) for tokens in sequences]
     texts = training + [list(map(int, tokens)) for tokens in held_out]
     formats = [(weight.name, weight.format.name) for weight in rounded.values()]
-    recipe = hashlib.sha256(repr((texts, len(training), sorted(formats), steps, seed)).encode()).hexdigest()
+    recipe = digest((texts, len(training), sorted(formats), steps, seed))
     journal = Journal(folder, recipe, texts)
     result = {**rounded, **{weight: keep(weight, rows) for weight, rows in journal.tuned_rows(decoder.weights)}}
     advance(journal.blocks * steps)

@@ -64,7 +64,6 @@ class PlacedMatrices(TorchWeights):
 
 def stored_matrices(weight: Weight, run: range) -> Iterator[tuple[Format, np.ndarray]]:
     """The format and the stored rows of some of a weight's matrices."""
-    rows, in_a_part = weight.shape[-2], math.prod(weight.shape[:-2]) // len(weight.parts)
     for index in run:
-        part, first = weight.parts[index // in_a_part], index % in_a_part * rows
-        yield part.format, part.rows(first, first + rows)
+        matrix = weight.member(index, weight.shape[-2:])
+        yield matrix.format, matrix.rows(0, weight.shape[-2])
