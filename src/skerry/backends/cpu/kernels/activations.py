@@ -19,7 +19,7 @@ from skerry.backends.cpu.vector import (
     u8,
     where,
 )
-from skerry.formats import FloatFormat, GridFormat
+from skerry.formats import BlockFormat, FloatFormat, GridFormat
 
 LARGEST_CODE = 127
 PAIR_BIAS = 0x8000  # makes the low half of a lane unsigned
@@ -171,6 +171,11 @@ def _fills_a_byte(levels: tuple[int, ...]) -> bool:
     return max(levels) - min(levels) > 127
 
 
+def summed_columns(format: BlockFormat | GridFormat) -> int:
+    """How many share one sum of products: a sub-block, or each group of a block that has none."""
+    return min(format.sub_block, GROUP)
+
+
 def quads_in_a_run(levels: tuple[int, ...], sub_block: int, isa: InstructionSet) -> int:
     """An int16 lane takes only so many pairs of products. It may wrap on the way, if the zero point brings it back."""
     fitting = 32767 // (2 * max(map(abs, levels)) * LARGEST_CODE)
@@ -195,7 +200,7 @@ def encoding_for(layout: Layout, isa: InstructionSet) -> Encoding | TokenBytes:
     # Sub-blocks of a whole group have half as many scales to save, and measured slower in pairs.
     narrow = 2 * layout.sub_block == GROUP and max(map(abs, levels)) <= _LARGEST_PAIRED_LEVEL
     paired = narrow and layout.block == SPAN and isa.byte_products == "unsigned"  # a span's one block decides
-    return Bytes(layout.block, layout.sub_block, zero, sums=layout.dmin_offset is not None, paired=paired)
+    return Bytes(layout.block, summed_columns(layout), zero, sums=layout.dmin_offset is not None, paired=paired)
 
 
 def encoded_bytes(encoding: Encoding | TokenBytes, columns: int) -> int:

@@ -109,9 +109,8 @@ def matmul(k: Kernel, gated: Activation | None) -> None:
     rows, lanes, count = panel_rows(k.isa), k.isa.lanes, item.group.count
     all_rows = item.part.output
     output = all_rows[item.group.first] + item.panel * rows
-    for line in range(
-        0, rows, LINE_BYTES // 4
-    ):  # a store that waits for another core's copy stalls the reads behind it
+    # A store that waits for another core's copy stalls the reads behind it.
+    for line in range(0, rows, LINE_BYTES // 4):
         (output + line).prefetch(write=True)
     # The last part's totals go straight to the output, where the stores' misses overlap with its arithmetic.
     places = [Strided(output, all_rows.stride)]

@@ -12,6 +12,7 @@ from skerry.backends.cpu.kernels.activations import (
     encoding_for,
     multiplies_signed,
     quads_in_a_run,
+    summed_columns,
 )
 from skerry.backends.cpu.kernels.multipliers.work import Cell, Multiplier, Slots, TileWork
 from skerry.backends.cpu.kernels.tiles import GROUP, ROW_VECTORS, GridRows, GridTile, IntegerTile, Patterns, TileRows
@@ -129,10 +130,10 @@ class IntegerMultiplier(Multiplier):
 
     def _add_group(self, work: TileWork, group: Value | int, sums: dict[Cell, Variable], keep: bool) -> None:
         slot, inputs, packed = work.slot, work.inputs, None if work.unpacked else self._rows(work.packed)
-        isa, sub_block_quads = self._k.isa, self._format.sub_block // 4
-        run = quads_in_a_run(self._tile.levels, self._format.sub_block, isa)
+        isa, summed = self._k.isa, summed_columns(self._format)
+        run = quads_in_a_run(self._tile.levels, summed, isa)
         for first in range(0, GROUP // 4, run):
-            sub_block = group * (GROUP // self._format.sub_block) + first // sub_block_quads
+            sub_block = group * (GROUP // summed) + 4 * first // summed
             starts = [self._start(block, group, 4 * first) for block in inputs]
             partial = {(t, r): starts[t] for t, r in sums}
             for quad in range(first, first + run):

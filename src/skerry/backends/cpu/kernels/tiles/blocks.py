@@ -2,9 +2,32 @@
 
 from dataclasses import dataclass
 
-from skerry.backends.cpu.kernels.tiles.panels import GROUP, PackedQuads, read_floats
+from skerry.backends.cpu.kernels.tiles.panels import GROUP, SPAN, PackedQuads, read_floats
 from skerry.backends.cpu.vector import Pointer, Type, Value, f32, from_half, i16, i32, maximum, u8, u16, u32
+from skerry.errors import SkerryError
 from skerry.formats import BlockFormat, FloatFormat
+
+
+def _unmet_need(format: BlockFormat) -> str | None:
+    """What the kernels take, if the format is something else."""
+    codes, scales, mins = format.codes, format.scales, format.mins
+    if format.block % GROUP or SPAN % format.block:
+        return "blocks of 32, 64, 128 or 256 columns"
+    if any(field.bits > 8 for field in (codes, scales, mins) if field):
+        return "codes, scales and minima of up to 8 bits"
+    if format.codebook and not len(format.codebook) == 1 << codes.bits <= 16:
+        return "a codebook with a level for every code, and up to 16"
+    if min(format.levels) < -128 or max(format.levels) > 127:
+        return "levels from -128 to 127"
+    if scales and (format.block not in (16 * scales.count, GROUP * scales.count) or scales.count % 4):
+        return "a scale for every 16 or 32 columns, and at least four in a block"
+    if format.dmin_offset is None:
+        return "minima only with a dmin" if mins else None
+    if min(format.levels) or format.d_is_exponent:
+        return "a dmin only with levels that start at 0 and a float16 d"
+    if (scales and (scales.count, scales.bits)) != (mins and (mins.count, mins.bits)):
+        return "a dmin only with as many minima as scales, of the same width"
+    return "a dmin without minima only in blocks of 32 columns" if not mins and format.block > GROUP else None
 
 
 @dataclass(frozen=True)
@@ -16,6 +39,10 @@ class IntegerTile:
 
     format: BlockFormat
     rows: int
+
+    def __post_init__(self) -> None:
+        if need := _unmet_need(self.format):
+            raise SkerryError(f"The CPU kernels cannot run the format {self.format.name}. They take {need}.")
 
     @property
     def columns(self) -> int:
@@ -31,7 +58,8 @@ class IntegerTile:
 
     @property
     def codebook(self) -> tuple[int, ...] | None:
-        return self.format.codebook
+        """Repeated to fill the 16 places of a look-up."""
+        return self.format.codebook and (self.format.codebook * 8)[:16]
 
     @property
     def min_pairs(self) -> int:
