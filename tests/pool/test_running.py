@@ -72,22 +72,6 @@ def test_what_the_pool_borrows_goes_back_as_pages_and_steps_use_it(folder):
         np.testing.assert_array_equal(logits, executor.run([PROMPT]))
 
 
-@pytest.mark.posix
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_process_gets_readers_of_its_own(folder):
-    with smallest_pool(folder) as executor:
-        expected = executor.run([PROMPT]).copy()
-        if not (child := os.fork()):
-            same = False
-            try:
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.alarm(60)
-                same = np.array_equal(executor.run([PROMPT]), expected)
-            finally:
-                os._exit(not same)
-        assert os.waitpid(child, 0)[1] == 0
-
-
 def test_it_is_left_whole_at_exit_for_threads_that_are_still_at_work(folder):
     script = """
 import atexit, sys

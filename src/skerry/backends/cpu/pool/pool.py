@@ -1,7 +1,6 @@
 """What happens when a layer's experts are not all in memory."""
 
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -90,9 +89,8 @@ class ExpertPool:
         return Guard(call, covers, partial(self._run_in_waves, index, choices, guess, trusted))
 
     def settle(self) -> None:
-        """After Ctrl-C, a failed read or a fork, this starts afresh from the experts that are whole."""
-        if self._unsettled or self._running[0].process != os.getpid():
-            self._unsettled = True
+        """After Ctrl-C or a failed read, this starts afresh from the experts that are whole."""
+        if self._unsettled:
             _stop(self._running)
             self.slots.keep_only_ready()
             self._running.append(self._new_readers())

@@ -1,7 +1,6 @@
 """Threads that read pieces of experts and pack them. There are more than cores, since they mostly wait for the disk."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
@@ -51,7 +50,6 @@ class Readers:
 
     def __init__(self, files: OpenFiles, packer: Packer, states: np.ndarray, count: int, buffer_bytes: int) -> None:
         self._packer, self._states, self._stopping = packer, states, False
-        self.process = os.getpid()
         self._work: SimpleQueue[tuple[_Order, Piece] | None] = SimpleQueue()
         self._news: SimpleQueue[Exception | None] = SimpleQueue()
         self._threads = [
