@@ -124,35 +124,25 @@ def picked(source: Part, picks: np.ndarray) -> Part:
     return picked_rows(source, picks) if len(source.shape) > 1 else computed(source, picks.shape, lambda x: x[picks])
 
 
-@dataclass(frozen=True, eq=False)
-class PickedColumns:
-    """The columns of `source` that `picks` numbers. Columns cannot move while they are packed, so they are F32."""
-
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PickedColumns(Derived):
     source: Part
     picks: np.ndarray = field(repr=False)
-    format: Format = F32
-
-    @property
-    def name(self) -> str:
-        return self.source.name
-
-    @property
-    def path(self) -> Path:
-        return self.source.path
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.source.shape[:-1], len(self.picks))
-
-    def rows(self, first: int, stop: int) -> np.ndarray:
-        return dequantize(self.source.format, self.source.rows(first, stop)).take(self.picks, -1).view(np.uint8)
 
 
 def picked_columns(source: Part, picks: np.ndarray) -> Part:
-    """Where that undoes an earlier pick, the result is the part that was picked from, in its own format."""
+    """The columns of `source` that `picks` numbers. Columns cannot move while they are packed, so they are F32.
+
+    Where that undoes an earlier pick, the result is the part that was picked from, in its own format.
+    """
     if isinstance(source, PickedColumns) and np.array_equal(source.picks[picks], np.arange(source.source.shape[-1])):
         return source.source
-    return PickedColumns(source, picks)
+
+    def read(first: int, stop: int) -> np.ndarray:
+        return dequantize(source.format, source.rows(first, stop)).take(picks, -1)
+
+    shape = (*source.shape[:-1], len(picks))
+    return PickedColumns(source.name, source.path, F32, shape, read, source=source, picks=picks)
 
 
 def transposed(source: Part) -> Part:
