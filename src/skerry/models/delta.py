@@ -12,10 +12,11 @@ from skerry.models.builder import Builder
 from skerry.models.names import Name
 from skerry.models.settings import FLAG, SIZE, TEXT, Setting, count, one_or_list_of
 from skerry.ops import Convolution, DeltaRule, Linear
+from skerry.ops.limits import MOST_DELTA_HEADS, MOST_TAPS
 from skerry.weights import Part, Weight, computed, picked_rows
 
 # A head's state grows with the product of its sizes, and its weights only with their sum.
-HEAD_COUNTS, HEAD_SIZES, TAP_COUNTS = count(1024), count(512), count(64)
+HEAD_COUNTS, HEAD_SIZES, TAP_COUNTS = count(MOST_DELTA_HEADS), count(512), count(MOST_TAPS)
 
 TAPS = Setting("linear_conv_kernel_dim", "ssm.conv_kernel", TAP_COUNTS)
 KEY_HEADS = Setting("linear_num_key_heads", "ssm.group_count", HEAD_COUNTS)

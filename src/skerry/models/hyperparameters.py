@@ -1,6 +1,7 @@
 """The hyperparameters that architectures share. Those of the position encoding are in rope.py."""
 
 from skerry.models.settings import COUNT, FLAG, MULTIPLIER, POSITIVE, SIZE, TABLE, TEXT, Setting, count, list_of
+from skerry.ops.limits import MOST_ACTIVE_EXPERTS, MOST_EXPERTS, MOST_HEAD_CHANNELS
 
 VOCABULARY = Setting("vocab_size", "vocab_size", SIZE)
 CONTEXT = Setting("max_position_embeddings", "context_length", SIZE, also=("model_max_length",))
@@ -13,7 +14,7 @@ LAYER_OVERRIDES = Setting("per_layer_config", None, TABLE)
 
 QUERY_HEADS = Setting("num_attention_heads", "attention.head_count", SIZE)
 CACHED_HEADS = Setting("num_key_value_heads", "attention.head_count_kv", SIZE)
-HEAD_SIZE = Setting("head_dim", "attention.key_length", count(2048))
+HEAD_SIZE = Setting("head_dim", "attention.key_length", count(MOST_HEAD_CHANNELS))
 VALUE_SIZE = Setting(None, "attention.value_length", SIZE)
 ATTENTION_BIAS = Setting("attention_bias", None, FLAG)
 CAUSAL = Setting("is_causal", "attention.causal", FLAG)
@@ -24,8 +25,10 @@ SLIDING_LAYERS = Setting(None, "attention.sliding_window_pattern", list_of(FLAG)
 
 FEEDFORWARD_WIDTH = Setting("intermediate_size", "feed_forward_length", SIZE)
 ACTIVATION = Setting("hidden_act", "hidden_activation", TEXT)
-EXPERTS = Setting("num_local_experts", "expert_count", count(4096), also=("num_experts", "n_routed_experts"))
-ACTIVE_EXPERTS = Setting("num_experts_per_tok", "expert_used_count", count(256), also=("num_experts_per_token",))
+EXPERTS = Setting("num_local_experts", "expert_count", count(MOST_EXPERTS), also=("num_experts", "n_routed_experts"))
+ACTIVE_EXPERTS = Setting(
+    "num_experts_per_tok", "expert_used_count", count(MOST_ACTIVE_EXPERTS), also=("num_experts_per_token",)
+)
 EXPERT_WIDTH = Setting("moe_intermediate_size", "expert_feed_forward_length", SIZE)
 SHARED_EXPERTS = Setting("n_shared_experts", "expert_shared_count", count(4096, 0), also=("num_shared_experts",))
 SHARED_WIDTH = Setting("shared_expert_intermediate_size", "expert_shared_feed_forward_length", SIZE)

@@ -14,13 +14,14 @@ from skerry.models.names import Name
 from skerry.models.settings import Setting, count, one_or_list_of
 from skerry.ops import Linear
 from skerry.ops.attention import Index
+from skerry.ops.limits import MOST_HEAD_CHANNELS, MOST_INDEX_HEADS
 from skerry.weights import Part, picked_rows
 
 _LONGEST_BLOCK = 1024
 
-HEADS = Setting("indexer_n_heads", "attention.indexer.head_count", count(128))
+HEADS = Setting("indexer_n_heads", "attention.indexer.head_count", count(MOST_INDEX_HEADS))
 KEY_HEADS = Setting("indexer_kv_heads", None, count(1))
-HEAD_SIZE = Setting("indexer_head_dim", "attention.indexer.key_length", count(2048))
+HEAD_SIZE = Setting("indexer_head_dim", "attention.indexer.key_length", count(MOST_HEAD_CHANNELS))
 BUDGET = Setting("indexer_budget", "attention.indexer.top_k", count(65536))  # a step keeps this for each token
 BLOCK = Setting("indexer_compress_ratio", None, count(_LONGEST_BLOCK))
 BLOCKS = Setting(None, "attention.compress_ratios", one_or_list_of(count(_LONGEST_BLOCK, least=0)))

@@ -25,6 +25,7 @@ from skerry.models.settings import (
     number,
 )
 from skerry.models.tensors import Tensors
+from skerry.ops.limits import MOST_HEAD_CHANNELS
 from skerry.weights.parts import all_floats
 
 OLD_TABLE = Setting("rope_scaling", None, TABLE)
@@ -58,7 +59,6 @@ DIVISORS_TENSOR = "rope_freqs.weight"
 LLAMA_CPP_YARN: Mapping[Setting[Any], Any] = MappingProxyType(
     {YARN_FAST_TURNS: 32, YARN_SLOW_TURNS: 1, YARN_TRUNCATES: True}
 )
-_MOST_CHANNELS = 2048
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def rotated_channels(settings: Settings, head_size: int, may_be_partial: bool) -
 
 def read_rope(settings: Settings, tensors: Tensors, channels: int, may_divide: bool) -> Rope:
     """`may_divide` says whether llama.cpp would read the tensor of divisors."""
-    if channels % 2 or not 0 < channels <= _MOST_CHANNELS:
-        settings.unsupported(f"a rotated head size of {channels}", f"even sizes from 2 to {_MOST_CHANNELS}")
+    if channels % 2 or not 0 < channels <= MOST_HEAD_CHANNELS:
+        settings.unsupported(f"a rotated head size of {channels}", f"even sizes from 2 to {MOST_HEAD_CHANNELS}")
     if settings.is_gguf:
         rope, sections = _from_gguf(settings, tensors, channels, may_divide), settings.peek(SECTIONS)
     else:
