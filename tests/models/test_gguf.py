@@ -121,6 +121,20 @@ def test_quantize_says_what_llama_cpp_will_not_follow(tiny, tmp_path, caplog, va
         assert f"llama.cpp does not follow this model's {settings}, so" in line
 
 
+@pytest.mark.parametrize(
+    ("variant", "refused"),
+    [
+        ("qwen4-moe-two-tables", {"ple_layer_ids = [1, 3]", "ple_embed_dim = 90"}),
+        ("qwen2-moe-windows-dense-layers", {"dense layers"}),
+        ("kimi-linear-unusual", {"linear_num_heads = 6"}),
+    ],
+)
+def test_knows_what_llama_cpp_refuses(tiny, tmp_path, variant, refused):
+    model = load(tiny(variant).folder)
+    assert refused <= set(model.unlike_llama_cpp)
+    assert refused <= set(load(export(model, tmp_path / "model.gguf")).unlike_llama_cpp)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_export_keeps_the_model_and_its_names(tiny, tmp_path, variant):
     original = load(tiny(variant).folder)

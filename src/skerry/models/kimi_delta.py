@@ -65,6 +65,7 @@ def delta_attention(builder: Builder, layer: int) -> DeltaAttention:
         return value
 
     heads = size(HEADS, "num_heads", tensors.rows(STRENGTH, layer) or settings.get(hp.QUERY_HEADS))
+    builder.llama_cpp_ignores(HEADS, heads, assumes=settings.get(hp.QUERY_HEADS))
     head_size, taps = size(HEAD_SIZE, "head_dim"), size(delta.TAPS, "short_conv_kernel_size")
     channels = heads * head_size
     rate = delta.decay_rate(builder, RATE, layer, (heads, 1))

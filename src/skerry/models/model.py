@@ -46,7 +46,7 @@ class Model:
 
     @property
     def unlike_llama_cpp(self) -> tuple[str, ...]:
-        """The settings, as config.json spells them, that llama.cpp would not follow in this model's GGUF file."""
+        """What llama.cpp would ignore or refuse in this model's GGUF file. Settings are spelt as in config.json."""
         return tuple(sorted(self._builder.unlike_llama_cpp))
 
     def gguf_settings(self) -> dict[str, Any]:

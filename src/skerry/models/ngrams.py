@@ -5,6 +5,7 @@ further table is named after its block.
 """
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from skerry.ops import NgramTable
 from skerry.weights import Weight
 
 _MOST_LAYERS, _LONGEST_NGRAM, _MOST_HEADS = 32, 16, 64
+_LLAMA_CPP_LONGEST, _LLAMA_CPP_HEADS = 8, 64  # the heads of all lengths together
 _WORDS = list_of(count(2**64 - 1, least=0), longest=_MOST_LAYERS * _LONGEST_NGRAM * _MOST_HEADS)
 
 LAYERS_FROM_ONE = Setting("ple_layer_ids", None, list_of(SIZE, _MOST_LAYERS))
@@ -44,7 +46,7 @@ _BUFFERS = (
 )
 
 
-def ngram_layers(builder: Builder) -> dict[int, NgramEmbedding]:
+def ngram_layers(builder: Builder, recurrent: Sequence[bool]) -> dict[int, NgramEmbedding]:
     """By the block that each one starts."""
     settings = builder.settings
     stated = LAYERS if settings.is_gguf else LAYERS_FROM_ONE
@@ -54,6 +56,8 @@ def ngram_layers(builder: Builder) -> dict[int, NgramEmbedding]:
     if layers[-1] >= builder.layers:
         settings.damaged(f"{settings.key(stated)} names a layer past the {builder.layers} that there are")
     settings.record(LAYERS, tuple(layers))
+    if len(layers) > 1 or not recurrent[layers[0]]:  # llama.cpp takes one, in a block with delta attention
+        builder.llama_cpp_ignores(LAYERS_FROM_ONE, tuple(layer + 1 for layer in layers))
     return {layer: _layer(builder, layer, _table(builder, layer, order)) for order, layer in enumerate(layers)}
 
 
@@ -65,6 +69,9 @@ def _layer(builder: Builder, layer: int, table: NgramTable) -> NgramEmbedding:
     key_norm, query_norm, convolution_norm = (stream_norm(builder, name, layer) for name in NORMS)
     taps, dilation = settings.get(TAPS), settings.get(LONGEST)
     convolution = delta.convolution(builder, CONVOLUTION, layer, streams * builder.width, taps, dilation)
+    builder.llama_cpp_ignores(WIDTH, table.width, assumes=builder.width)
+    if len(table.multipliers) > _LLAMA_CPP_LONGEST or len(table.sizes) > _LLAMA_CPP_HEADS:
+        builder.llama_cpp_lacks(f"{len(table.sizes)} heads for n-grams of up to {len(table.multipliers)} tokens")
     return NgramEmbedding(streams, table, key, value, key_norm, query_norm, convolution_norm, convolution)
 
 

@@ -51,7 +51,8 @@ def quantize_model(
         output.write_card(written, result.recipe, result.divergence.described() if result.divergence else {})
     if request.format == "gguf" and (settings := model.unlike_llama_cpp):
         logging.getLogger("skerry").warning(
-            f"llama.cpp does not follow this model's {', '.join(settings)}, so its results will differ from Skerry's."
+            f"llama.cpp does not follow this model's {', '.join(settings)}, so it will refuse the file or give "
+            "other results than Skerry."
         )
     ruled = format_rules(model, None, method.rules)
     return Summary(

@@ -38,6 +38,9 @@ def build(builder: Builder) -> Decoder:
     width, shared = settings.get(hp.EXPERT_WIDTH), settings.get(hp.SHARED_EXPERTS)
     normalize, scale = settings.get(hp.NORMALIZES_ROUTES, True), settings.get(hp.ROUTE_SCALE, 1.0)
     builder.llama_cpp_ignores(hp.NORMALIZES_ROUTES, normalize, assumes=True)
+    builder.llama_cpp_ignores(latent.QUERY_RANK, settings.peek(latent.QUERY_RANK) or None)
+    if not shared:
+        builder.llama_cpp_ignores(hp.SHARED_EXPERTS, shared)
 
     def feedforward(layer: int) -> Layer:
         if layer < dense:

@@ -21,6 +21,7 @@ def feedforward(builder: Builder, layer: int, shared: bool) -> Layer:
     else:
         dense = layer in (settings.peek(MLP_LAYERS) or ()) or (layer + 1) % settings.get(SPARSE_STEP, 1) != 0
     if dense:
+        builder.llama_cpp_lacks("dense layers")
         return builder.mlp(layer)
     normalize, usual = settings.get(hp.NORMALIZES_ROUTES), builder.architecture.gguf_defaults.get(hp.NORMALIZES_ROUTES)
     builder.llama_cpp_ignores(hp.NORMALIZES_ROUTES, normalize, assumes=usual)

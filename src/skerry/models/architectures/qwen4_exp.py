@@ -25,7 +25,7 @@ def _gate_function(builder: Builder) -> Literal["sigmoid", "silu"]:
 
 def build(builder: Builder) -> Decoder:
     recurrent = delta.recurrent_layers(builder, ("full_attention", "indexed_attention"))
-    block_sizes, embeddings = indexed_attention.block_sizes(builder, recurrent), ngrams.ngram_layers(builder)
+    block_sizes, embeddings = indexed_attention.block_sizes(builder, recurrent), ngrams.ngram_layers(builder, recurrent)
 
     def block(layer: int) -> StreamBlock:
         attention: Layer

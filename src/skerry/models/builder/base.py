@@ -84,6 +84,10 @@ class BaseBuilder:
         if value != assumes:
             self.unlike_llama_cpp.add(f"{setting.config_key} = {json.dumps(value)}")
 
+    def llama_cpp_lacks(self, feature: str) -> None:
+        """Note what no one setting spells, in words that can follow "this model's"."""
+        self.unlike_llama_cpp.add(feature)
+
     def check_multiple(self, whole: Setting[int], part: Setting[int]) -> None:
         large, small = self.settings.peek(whole), self.settings.peek(part)
         if large and small and large % small:
