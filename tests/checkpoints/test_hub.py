@@ -17,6 +17,7 @@ from skerry.checkpoints import hub_client, open_checkpoint
 from skerry.checkpoints.gguf_names import choose_model, gguf_models
 from skerry.checkpoints.hub import fetch_companions
 from skerry.errors import SkerryError
+from skerry.layouts import check_quantization
 from tests.checkpoints.files import (
     ARRAYS,
     INDEX,
@@ -375,6 +376,13 @@ def test_a_header_that_cannot_be_fetched_says_why(hub):
         open_checkpoint(f"{REPOSITORY}:Q8_0")
 
 
+def test_modelopt_is_refused_before_the_weights_though_its_config_says_nothing(hub):
+    hub.files["hf_quant_config.json"] = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}'
+    with pytest.raises(SkerryError, match="the quantization method modelopt is not supported"):
+        open_checkpoint(REPOSITORY, lambda config: check_quantization(config, "config.json"))
+    assert hub.downloads == ["config.json", "hf_quant_config.json"]
+
+
 def test_settings_beside_the_config_are_checked_before_the_weights(hub):
     seen = []
     hub.files |= {"quantize_config.json": b'{"bits": 4}', "tiktoken.model": b"IQ== 0"}
@@ -391,6 +399,7 @@ MODELS = gguf_models(
         *("Qwen3-Q4_K", "Qwen3-Q4_K_M", "Qwen3-UD-Q4_K_M", "Qwen3-UD-Q2_K_XL", "Qwen3-IQ4_XS", "Qwen3-BF16"),
         *("qwen3.f16", "qwen3_q5_0", "a-Q8_0", "b-Q8_0", "mmproj-F32", "Qwen3-tiny"),
         *("UD-IQ2_XXS/Qwen3-UD-IQ2_XXS-00001-of-00002", "Qwen3-IQ2_XS", "Qwen3.i1-IQ1_S", "Qwen3-MXFP4_MOE"),
+        *("Qwen3-Q3_K_M-imatrix", "Qwen3-BF16-imatrix", "Qwen3-tiny.imatrix"),
     )
 )
 
@@ -410,6 +419,8 @@ MODELS = gguf_models(
         ("iq2_xxs", "UD-IQ2_XXS/Qwen3-UD-IQ2_XXS-00001-of-00002"),
         ("i1-IQ1_S", "Qwen3.i1-IQ1_S"),
         ("MXFP4_MOE", "Qwen3-MXFP4_MOE"),
+        ("Q3_K_M", "Qwen3-Q3_K_M-imatrix"),
+        ("BF16", "Qwen3-BF16"),
     ],
 )
 def test_tag_picks_its_file(tag, stem):

@@ -11,7 +11,11 @@ from skerry.errors import SkerryError
 
 CONFIG = "config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-QUANTIZATION_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
+QUANTIZATION_FILES = (
+    ("quantize_config.json", "gptq"),
+    ("quant_config.json", "awq"),
+    ("hf_quant_config.json", "modelopt"),  # so that it is refused before its weights are downloaded
+)
 _MAX_NESTING = 32
 _LONGEST_NAME = 255
 

@@ -8,7 +8,10 @@ from skerry.errors import SkerryError
 
 _SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"^\.|mmproj|^(mtp|eagle3|dflash|dspark)-|^imatrix|imatrix\.gguf$", re.IGNORECASE)
+# NAME-imatrix.gguf is an importance matrix, but NAME-Q4_K_M-imatrix.gguf is a model that was made with one.
+_NOT_A_MODEL = re.compile(
+    r"^\.|mmproj|^(mtp|eagle3|dflash|dspark)-|^imatrix|^(?!.*(?<![a-z0-9])[IT]?Q\d).*imatrix\.gguf$", re.IGNORECASE
+)
 
 
 def shard_names(name: str) -> list[str]:
