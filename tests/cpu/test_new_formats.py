@@ -37,6 +37,7 @@ def described(block, bits, zero=0, scales=None, mins=None, dmin=False, codebook=
 
 def assert_runs(isa, format, stored, weights, store, rng):
     x, weight = rng.standard_normal((9, weights.shape[1])), store.stored(format, stored)
+    x[0], x[1] = 1, np.sign(weights[0])  # the largest sums
     run = Recorded(isa, lambda ops, x: ops.linear(x, Linear(weight))[0], [x.shape[1]], threads=1)
     assert_close(run(x), rounded(format, x) @ weights.T)
     np.testing.assert_array_equal(run(x[:2]), run(x)[:2])
@@ -64,6 +65,14 @@ def test_a_wide_block_without_scales_runs(isa, store, rng):
 def test_other_widths_run(format, store, rng):
     stored = random_stored(format, 40, 384, rng)
     assert_runs(runnable()[-1], format, stored, dequantize(format, stored), store, rng)
+
+
+@pytest.mark.parametrize("isa", [isa for isa in runnable() if isa.byte_products == "pairs"], ids=lambda isa: isa.name)
+def test_a_zero_point_comes_off_sums_that_overflow_16_bits(isa, store, rng):
+    format = described(32, 7, zero=64)
+    stored = random_stored(format, 40, 64, rng)
+    weights = dequantize(format, stored)
+    assert_runs(isa, format, stored, weights, store, rng)
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,9 @@ def encoding_for(layout: Layout, isa: InstructionSet) -> Encoding | TokenBytes:
     # Sub-blocks of a whole group have half as many scales to save, and measured slower in pairs.
     narrow = 2 * layout.sub_block == GROUP and max(map(abs, levels)) <= _LARGEST_PAIRED_LEVEL
     paired = narrow and layout.block == SPAN and isa.byte_products == "unsigned"  # a span's one block decides
-    return Bytes(layout.block, summed_columns(layout), zero, sums=layout.dmin_offset is not None, paired=paired)
+    summed = summed_columns(layout)
+    run = 4 * quads_in_a_run(levels, summed, isa) if zero else summed  # each run takes its own zero point off
+    return Bytes(layout.block, run, zero, sums=layout.dmin_offset is not None, paired=paired)
 
 
 def encoded_bytes(encoding: Encoding | TokenBytes, columns: int) -> int:
