@@ -11,7 +11,7 @@ from skerry.patterns import compiled, written_out
 
 _PATTERN = "re:"
 _MOST_CHARACTERS = 1 << 18  # of all patterns, with their repetitions written out
-_FIRST_SECONDS, _SECONDS_FOR_A_MODULE = 2.0, 0.001  # of processor time, for all matching
+_FIRST_SECONDS, _SECONDS_FOR_A_MODULE = 2.0, 0.005  # of processor time. A thousand plain patterns take about 1 ms
 
 
 class Targets:
