@@ -38,7 +38,7 @@ def build(builder: Builder) -> Decoder:
     width, shared = settings.get(hp.EXPERT_WIDTH), settings.get(hp.SHARED_EXPERTS)
     normalize, scale = settings.get(hp.NORMALIZES_ROUTES, True), settings.get(hp.ROUTE_SCALE, 1.0)
     builder.llama_cpp_ignores(hp.NORMALIZES_ROUTES, normalize, assumes=True)
-    builder.llama_cpp_ignores(latent.QUERY_RANK, settings.peek(latent.QUERY_RANK) or None)
+    builder.llama_cpp_ignores(latent.QUERY_RANK, settings.peek(latent.QUERY_RANK) or 0, assumes=0)
     if not shared:
         builder.llama_cpp_ignores(hp.SHARED_EXPERTS, shared)
 
