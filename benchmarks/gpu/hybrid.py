@@ -13,7 +13,7 @@ from skerry.api.measuring.benchmarking import Workload, benchmark
 from skerry.api.sources import open_model
 from skerry.layers.decoder import find
 from skerry.layers.feedforward import RoutedExperts
-from skerry.planning.placement import size_text
+from skerry.progress import size_text
 from skerry.weights import Weight
 
 _PEER_WORKING_BYTES = 1 << 30  # of the cap, for llama.cpp's compute buffers

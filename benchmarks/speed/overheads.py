@@ -10,8 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 import skerry
-from skerry.api.placing.capacity import size_text
 from skerry.engine import Sampler
+from skerry.progress import size_text
 
 SAMPLINGS = {
     "greedy": {"temperature": 0},

@@ -1,4 +1,4 @@
-"""Notes, and the progress of a long job, on stderr."""
+"""Notes and the progress of a long job, on stderr, and how counts and sizes are written in them."""
 
 import re
 import sys
@@ -22,6 +22,12 @@ def note(text: str, end: str = "\n") -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size_text(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.2f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from skerry.engine import Engine
 from skerry.engine.speculation.cost import StepCost
 from skerry.executor import TakesDrafts
 from skerry.layers.cache_format import with_cache_format
-from skerry.planning.placement import plan_limits, size_text
-from skerry.progress import note
+from skerry.planning.placement import plan_limits
+from skerry.progress import note, size_text
 from skerry.text import Text, Tokenizer, load_text
 
 

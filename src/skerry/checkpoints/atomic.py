@@ -11,6 +11,7 @@ from pathlib import Path
 from skerry.disk_cache.files import remove
 from skerry.disk_cache.locks import InUse, holding
 from skerry.errors import SkerryError
+from skerry.progress import size_text
 
 
 class DestinationError(SkerryError):
@@ -36,8 +37,8 @@ def check_destination(path: Path, force: bool) -> None:
 def check_space(path: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(path.parent).free):
         raise DestinationError(
-            f"Not enough disk space for {path}: it needs {size / 2**20:,.1f} MiB and {free / 2**20:,.1f} MiB "
-            "is free. Make room, or choose another folder."
+            f"Not enough disk space for {path}: it needs {size_text(size)} and {size_text(free)} is free. "
+            "Make room, or choose another folder."
         )
 
 

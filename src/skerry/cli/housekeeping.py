@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from skerry.progress import note
+from skerry.progress import note, size_text
 
 
 def cache(
@@ -16,7 +16,6 @@ def cache(
     from skerry.api.housekeeping import cache_entries, clear_cache
     from skerry.cli.reports import show_table
     from skerry.disk_cache import cache_folder
-    from skerry.planning.placement import size_text
 
     if clear is not None:
         freed, in_use = clear_cache(clear)

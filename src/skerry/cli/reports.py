@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from skerry.planning.placement import size_text
-from skerry.progress import counted, note, visible
+from skerry.progress import counted, note, size_text, visible
 
 if TYPE_CHECKING:
     from skerry.api.inspection import Inspection

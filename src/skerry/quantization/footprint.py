@@ -7,7 +7,7 @@ from skerry.errors import SkerryError
 from skerry.layers.decoder import Decoder, find
 from skerry.machine import memory_limit
 from skerry.ops import Linear
-from skerry.planning.placement.capacity import size_text
+from skerry.progress import size_text
 from skerry.quantization.rounding.metric import metric_bytes
 
 _SUM_BYTES = 2  # for each pair of a matrix's columns: half of the float32 moment

@@ -14,6 +14,7 @@ from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.disk_cache import digest
 from skerry.disk_cache.files import is_sealed, sealing
 from skerry.formats import Format
+from skerry.progress import size_text
 from skerry.quantization.keeping import only_subfolder, taking_turns
 from skerry.weights import Weight
 
@@ -53,7 +54,7 @@ def check_room(out: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder.parent).free):
         raise DestinationError(
             f"Not enough disk space for {out}: with the rounded layers that it is made from, it needs "
-            f"{needed / 2**20:,.1f} MiB and {free / 2**20:,.1f} MiB is free. Make room, or choose another folder."
+            f"{size_text(needed)} and {size_text(free)} is free. Make room, or choose another folder."
         )
 
 

@@ -7,6 +7,7 @@ from skerry.cache.layout import PAGE_TOKENS, pages_for
 from skerry.errors import SkerryError
 from skerry.executor import Limits
 from skerry.planning.placement.plan import Placement, Share
+from skerry.progress import size_text
 
 STEP_TOKENS = 512
 BATCH_SEQUENCES = 64  # of one `generate_batch` that run at a time
@@ -18,12 +19,6 @@ _LEAST_SNAPSHOTS = 4  # by default; one turn of a chat may leave three
 # quarters of the spare memory to reach it, and up to a quarter to go beyond.
 _CRAMPED_CONTEXT = 4096
 _POOLED_STATES = 16  # beside a pool, room for slots and snapshots, if an eighth of the spare memory holds them
-
-
-def size_text(size: float) -> str:
-    if size >= 2**30:
-        return f"{size / 2**30:.2f} GiB"
-    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
 def tokens_that_fit(share: Share, most: int, sequences: int = 1) -> int:

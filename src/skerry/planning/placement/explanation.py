@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from skerry.planning.placement.capacity import size_text
 from skerry.planning.placement.draft import Draft, away_bytes
 from skerry.planning.placement.pieces import Branch, Piece
 from skerry.planning.placement.plan import Choice, Device
 from skerry.planning.placement.usage import Usage
+from skerry.progress import size_text
 from skerry.rules.layer_ranges import Layers
 
 
