@@ -72,6 +72,9 @@ TEMPLATES = {
     "Apriel": template(OBJECT, "<tool_calls>[", ", ", "]</tool_calls>"),
     "GigaChat 3.1": template("<|function_call|>" + OBJECT),
     "Functionary 3.1": template("<function={{ f.name }}>" + JSON + "</function>", note="<|start_header_id|>"),
+    "Granite 3.1": template(
+        OBJECT, "<tool_call>[", ", ", "]", note="<|start_of_role|>tools<|end_of_role|><|tool_call|>"
+    ),
     "Granite 3": template(OBJECT, "<|tool_call|>[", ", ", "]", note="<|start_of_role|>"),
     "DeepSeek V3": template(
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n```json\n" + JSON + "\n```<｜tool▁call▁end｜>",

@@ -213,6 +213,16 @@ def test_what_each_choice_allows(walker, name):
         assert walker.allows(turn, f"Hm.\n</think>\n\n{one}") and not walker.allows(turn, one)
 
 
+@pytest.mark.parametrize(("name", "form"), [("Llama 3", "%s"), ("Granite 3.1", "[%s]")])
+def test_a_call_with_no_marker_cannot_pass_for_text_and_escape_its_schema(walker, name, form):
+    turn = turn_of(TEMPLATES[name], tools=[TOOLS[0]["function"] | {"strict": True}])
+    key = turn.calls.arguments_key
+    assert walker.allows(turn, form % json.dumps({"name": "find", key: {"count": 7}}))
+    for first in ({}, {key: None}, {"type": "function"}):
+        text = form % json.dumps(first | {"name": "find", key: {"count": "seven"}})
+        assert parse(turn, text)[2] and not walker.allows(turn, text)
+
+
 def test_what_openai_lets_a_request_leave_out(walker):
     turn = turn_of(TEMPLATES["Mistral"], tool_choice={"name": "find_all"})  # it has no parameters
     assert walker.allows(turn, "[TOOL_CALLS]find_all[ARGS]{}")

@@ -185,9 +185,13 @@ def test_calls_are_read_only_where_they_are_allowed():
         assert parse(turn_of(TEMPLATES["Llama 3"]), *person)[1:3] == (person, [])
 
 
-def test_granites_own_spelling_of_its_marker():
-    text = '<tool_call>[{"name": "find", "arguments": {}}]'
-    assert parse(turn_of(TEMPLATES["Granite 3"]), *text) == ("", "", [("find", "{}")], False)
+@pytest.mark.parametrize("name", ["Granite 3", "Granite 3.1"])
+def test_granite_may_write_either_marker_or_none_as_in_vllm(name):
+    turn, calls = turn_of(TEMPLATES[name]), '[{"arguments": {}, "name": "find"}, {"name": "find_all", "arguments": {}}]'
+    for marker in ("<|tool_call|>", "<tool_call>", "", "\n"):
+        assert parse(turn, *marker, *calls) == ("", "", [("find", "{}"), ("find_all", "{}")], False)
+    for text in ('[{"name": "Ann"}]', "[1, 2]", "[a link](there)", f"For example {calls}"):
+        assert parse(turn, *text)[1:3] == (text, [])
 
 
 def test_harmonys_channels():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from skerry.text.chat.deltas import ToolCallDelta
-from skerry.text.chat.formats import CallFormat, Tags, parts
+from skerry.text.chat.formats import ARGUMENTS_KEYS, IGNORED_KEYS, CallFormat, Tags, parts
 from skerry.text.chat.reader import Malformed, Reader, Sink, Step, escaped
 from skerry.text.chat.schemas import JSON_TYPES, Schema, fits, parameter_types
 
@@ -96,10 +96,10 @@ class CallReader:
                 self._name = yield from self._string()
                 if self._known_only and self._name not in self._tools:
                     raise Malformed
-            elif key in ("arguments", "parameters") and not has_arguments:
+            elif key in ARGUMENTS_KEYS and not has_arguments:
                 yield from self._json_arguments()
                 has_arguments = True
-            elif key in ("id", "type"):
+            elif key in IGNORED_KEYS:
                 yield from self._string()
             else:
                 raise Malformed

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any, Literal, NamedTuple
 
+ARGUMENTS_KEYS, IGNORED_KEYS = ("arguments", "parameters"), ("id", "type")  # that an `$object` may have beside its name
+
 
 class Tags(NamedTuple):
     """The text round one argument: `opening`, its key, one of the middle two, its value, `closing`."""
@@ -31,7 +33,7 @@ class CallFormat:
     signature: tuple[str, ...]  # a chat template that holds all of these uses the format
     trigger: str  # how the first call starts
     call: str
-    misspelling: str = ""  # what some models write in place of the trigger
+    other_trigger: str = ""  # that is also read, and never written
     opening: str = ""
     separator: str = ""
     closing: str = ""
@@ -39,12 +41,12 @@ class CallFormat:
     arguments_key: str = "arguments"
     ids: Literal["any", "nine characters", "numbered"] = "any"  # what the template needs in a history
     parallel: bool = True  # whether a turn can hold several calls
-    bare: bool = False  # whether a call that starts the turn may leave `opening` out
+    bare: bool = False  # whether a call that starts the turn may leave the trigger out
     channels: bool = False  # whether a turn is a series of Harmony messages
 
     @property
     def triggers(self) -> list[str]:
-        return [self.trigger, self.misspelling] if self.misspelling else [self.trigger]
+        return [self.trigger, self.other_trigger] if self.other_trigger else [self.trigger]
 
     @property
     def spelled_call(self) -> str:
@@ -174,15 +176,23 @@ CALL_FORMATS = (
         separator="\n",
         parameter="<parameter=$key>\n$value\n</parameter>\n",
     ),
-    CallFormat(
-        "Granite 3",
-        ("<|tool_call|>", "<|start_of_role|>"),
-        "<|tool_call|>",
-        "$object",
-        misspelling="<tool_call>",  # Granite 3.1 1B nearly always does
-        opening="<|tool_call|>[",
-        separator=", ",
-        closing="]",
+    *(
+        CallFormat(
+            name,
+            ("<|tool_call|>", role),
+            trigger,
+            "$object",
+            other_trigger=other,
+            opening=f"{trigger}[",
+            separator=", ",
+            closing="]",
+            bare=True,
+        )
+        for name, role, trigger, other in (
+            # It does not write the marker that its template asks for. After a history with that one, it writes none.
+            ("Granite 3.1", "<|start_of_role|>tools<|end_of_role|>", "<tool_call>", "<|tool_call|>"),
+            ("Granite 3", "<|start_of_role|>", "<|tool_call|>", "<tool_call>"),
+        )
     ),
     CallFormat(
         "Apriel",

@@ -10,7 +10,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from skerry.errors import SkerryError
-from skerry.text.chat.formats import HARMONY_FINAL, HARMONY_NEXT, CallFormat, Tags, bare_value, parts
+from skerry.text.chat.formats import (
+    ARGUMENTS_KEYS,
+    HARMONY_FINAL,
+    HARMONY_NEXT,
+    IGNORED_KEYS,
+    CallFormat,
+    Tags,
+    bare_value,
+    parts,
+)
 from skerry.text.chat.schemas import Schema, branches, reference_depth, resolve
 from skerry.text.chat.turn import Turn
 
@@ -89,8 +98,11 @@ class _Grammar:
     def _not_a_block(self) -> str:
         """Keeps text from starting as reasoning or a bare call does."""
         starts = [_quoted(self._turn.reasoning.opening)] if self._turn.reasoning else []
-        if self._turn.calls and self._turn.calls.bare:
-            starts.append(f'"{{" {_SPACE} {_quoted(json.dumps("name"))}')
+        if (form := self._turn.calls) and form.bare:
+            marks = map(_quoted, form.opening.removeprefix(form.trigger) + "{")
+            starts.append(
+                f" {_SPACE} ".join([*marks, _one_of(map(json.dumps, ("name", *ARGUMENTS_KEYS, *IGNORED_KEYS)))])
+            )
         return "".join(f" & ~({_SPACE} {start} {_ANY})" for start in starts)
 
     def _calls(self, form: CallFormat) -> list[str]:
@@ -105,9 +117,10 @@ class _Grammar:
             head = self._rule(self._lexeme(f"({_ANY} {_one_of(form.triggers)}) {self._not_a_block()}"), "[lazy]")
         else:
             head = trigger if form.channels else self._lexeme(f"{_GAP} {trigger}")
-        starts = [f"{head} {self._fixed((form.opening + lead).removeprefix(form.trigger))}"]
+        after_trigger = (form.opening + lead).removeprefix(form.trigger)
+        starts = [f"{head} {self._fixed(after_trigger)}"]
         if form.bare and turn.answer is None:
-            starts.append(_quoted(lead))
+            starts.append(_quoted(after_trigger))
         return [f"{start} {rest}" for start in starts]
 
     def _after_name(self, form: CallFormat, pattern: str, name: str) -> str:
