@@ -1,11 +1,9 @@
 """Skerry as a model of lm-eval. `python -m skerry.lm_eval` is lm-eval's command line with `--model skerry` added."""
 
-import json
 import random
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from hashlib import sha256
 from typing import Any, Self, TypeVar
 
 import skerry
@@ -13,6 +11,7 @@ from skerry import extras
 from skerry.api.answering.options import GenerationOptions
 from skerry.api.load_options import Source
 from skerry.api.model import Model
+from skerry.disk_cache import digest
 from skerry.errors import SkerryError
 from skerry.progress import counted, progress_bar
 from skerry.text.chat.history import render_history
@@ -89,7 +88,7 @@ class SkerryLM(TemplateLM):  # type: ignore[misc]
         """lm-eval keeps rendered prompts under this name."""
         template = self.model.text.template
         inputs = [template and dict(template.sources), dict(self._tokenizer.named_tokens), self._variables]
-        return f"skerry-{sha256(json.dumps(inputs).encode()).hexdigest()[:16]}"
+        return f"skerry-{digest(inputs)}"
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str) and chat_template != "default":

@@ -94,9 +94,25 @@ def test_a_turn_goes_back_into_the_conversation(hermes):
     assert (cut.finish_reason, cut.tool_calls, cut.text) == ("length", [], hermes.decode(done.tokens[:30]))
 
 
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*tools, {"type": "web_search"}]}}
+
+
+def test_only_the_allowed_tools_are_offered(hermes):
+    request = {"chat_template_kwargs": CLOSED, "seed": 1, "max_tokens": 100}
+    for mode in ("auto", "required"):
+        done = hermes.chat(ASK, BOOKING_TOOLS, tool_choice=allowing(mode, "book_place"), **request)
+        assert done.tokens == hermes.chat(ASK, BOOKING_TOOLS[1:], tool_choice=mode, **request).tokens
+    assert {call.name for call in done.tool_calls} == {"book_place"}
+    assert hermes.count_chat_tokens(ASK, BOOKING_TOOLS, tool_choice=allowing("auto")) == hermes.count_chat_tokens(ASK)
+
+
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
+        ({"tools": TOOLS, "tool_choice": allowing("auto", "fnd")}, "find, find_all"),
+        ({"tools": TOOLS, "tool_choice": allowing("any", "find")}, '"mode": "auto" or "required"'),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "fnd"}}}, "find, find_all"),

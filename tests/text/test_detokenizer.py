@@ -18,7 +18,7 @@ def stream(detokenizer, ids):
     pieces = []
     for token in ids:
         pieces.append(detokenizer.push(token))
-        if detokenizer.stopped:
+        if detokenizer.stop_string:
             break
     return [*pieces, detokenizer.finish()]
 
@@ -53,7 +53,7 @@ def test_stop_strings_cut_where_a_plain_search_does_under_any_chunking(tokenizer
         found = [(text.index(string) + len(string), text.index(string)) for string in stop if string in text]
         detokenizer = Detokenizer(tokenizer, prompt, stop)
         assert "".join(stream(detokenizer, ids)) == (text[: min(found)[1]] if found else text)
-        assert detokenizer.stopped == bool(found)
+        assert detokenizer.stop_string == (text[min(found)[1] : min(found)[0]] if found else None)
 
 
 def test_any_ids_with_any_stop_strings_give_the_decoded_text_up_to_the_first(tokenizer):
@@ -67,7 +67,7 @@ def test_any_ids_with_any_stop_strings_give_the_decoded_text_up_to_the_first(tok
         found = [(text.index(string) + len(string), text.index(string)) for string in stop if string in text]
         detokenizer = Detokenizer(tokenizer, tokenizer.prefix, stop)
         assert "".join(stream(detokenizer, ids)) == (text[: min(found)[1]] if found else text)
-        assert detokenizer.stopped == bool(found)
+        assert detokenizer.stop_string == (text[min(found)[1] : min(found)[0]] if found else None)
 
 
 def test_only_a_possible_start_of_a_stop_string_is_held_back(tokenizer):

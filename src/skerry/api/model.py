@@ -21,6 +21,7 @@ from skerry.errors import SkerryError
 from skerry.planning.placement import Placement
 from skerry.planning.placement.capacity import BATCH_SEQUENCES
 from skerry.text import Detokenizer, Text, Tokenizer
+from skerry.text.chat.turn import ToolChoice
 
 
 class Model:
@@ -181,11 +182,12 @@ class Model:
         messages: Messages,
         tools: Messages | None = None,
         *,
+        tool_choice: ToolChoice | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """How long `chat`'s prompt would be, even if that is more than the context holds."""
         self._engine.check_open()
-        return self._chats.count(messages, tools, chat_template_kwargs)
+        return self._chats.count(messages, tools, tool_choice, chat_template_kwargs)
 
     def generate_batch(self, prompts: Iterable[str | Ids], **options: Unpack[GenerationOptions]) -> list[Completion]:
         """What `generate` gives for each prompt, sooner: the prompts share steps."""

@@ -24,8 +24,9 @@ class Chat:
     variables: Json
 
     def count_tokens(self, model: Model) -> int:
-        shown = None if self.tool_choice == "none" else self.tools
-        return model.count_chat_tokens(self.messages, shown, chat_template_kwargs=self.variables)
+        return model.count_chat_tokens(
+            self.messages, self.tools, tool_choice=self.tool_choice, chat_template_kwargs=self.variables
+        )
 
     def streams(self, model: Model, n: int, options: GenerationOptions) -> list[ChatStream]:
         return model.chat_streams(

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 MOST_CHOICES = 128  # answers to one request
 MOST_STOPS, LONGEST_STOP = 64, 1024  # the thread that runs the steps searches for each one
-MOST_ALTERNATIVES = 20
 MOST_BRACKETS = 300_000  # { and [ in a body. An object of two bytes takes a kilobyte once it is checked
 
 

@@ -28,7 +28,6 @@ class Answer:
     tokens: list[int] = field(default_factory=list)
     reasoning_tokens: int = 0
     finish_reason: str | None = None
-    stop_string: str | None = None  # the one that ended it
 
     @property
     def at_end_token(self) -> bool:
@@ -57,8 +56,6 @@ class Writer(ABC):
         answer.tokens.append(piece.token)
         answer.reasoning_tokens += isinstance(piece, ChatPiece) and bool(piece.reasoning)
         answer.finish_reason = piece.finish_reason
-        if piece.finish_reason == "stop" and not answer.at_end_token:
-            answer.stop_string = self._stop_string(answer.tokens)
         return self.events(answer, piece)
 
     @abstractmethod
@@ -84,9 +81,6 @@ class Writer(ABC):
         firsts = [answer.stream for answer in self.answers[:: self.job.choices]]
         return sum(stream.prompt_tokens for stream in firsts), sum(stream.cached_tokens for stream in firsts)
 
-    def spelling(self, token: int) -> bytes:
-        return self.model.tokenizer.piece(token, token)  # any token before it keeps a leading space
-
     def logprobs(self, answer: Answer, piece: Piece | ChatPiece) -> list[Json]:
         """The piece's entry, as OpenAI writes it. An end token has none."""
         if piece.logprobs is None or answer.at_end_token:
@@ -95,20 +89,9 @@ class Writer(ABC):
         return [self._logprob(piece.token, piece.logprobs.chosen) | {"top_logprobs": top}]
 
     def _logprob(self, token: int, value: float) -> Json:
-        spelling = self.spelling(token)
+        spelling = self.model.tokenizer.spell(token)
         return {
             "token": spelling.decode(errors="backslashreplace"),
             "logprob": max(value, _FAINTEST),
             "bytes": [*spelling],
         }
-
-    def _stop_string(self, tokens: list[int]) -> str | None:
-        """Of those that end within the last token, the first to end and then the longest."""
-        stops = [stop.encode(errors="replace") for stop in self.job.options.get("stop") or ()]
-        if not stops:
-            return None
-        before = b"".join(map(self.spelling, tokens[-1 - max(map(len, stops)) : -1]))
-        text = before + self.spelling(tokens[-1])
-        starts = {stop: text.find(stop, max(0, len(before) - len(stop) + 1)) for stop in stops}
-        found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
-        return min(found)[2].decode() if found else None

@@ -7,11 +7,11 @@ from skerry.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """One sequence's text. `push` each token until `stopped` is set or the sequence ends, then call `finish`."""
+    """One sequence's text. `push` each token until `stop_string` is set or the sequence ends, then call `finish`."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), stop: Sequence[str] = ()) -> None:
         """`stop` holds strings that are not empty."""
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
         self._tokenizer = tokenizer
         self._searches = [_StopSearch(string) for string in stop]
         self._held = ""  # text that may yet turn out to begin a stop string
@@ -38,7 +38,7 @@ class Detokenizer:
     def _release(self, fresh: str) -> str:
         if not self._searches:
             return fresh
-        if self.stopped:
+        if self.stop_string:
             return ""
         text = self._held + fresh
         ends = [(end, -len(search.string)) for search in self._searches if (end := search.advance(fresh))]
@@ -46,7 +46,7 @@ class Detokenizer:
             # The first to end wins, and then the longest, so the result does not depend on how the text was split.
             end, back = min(ends)
             certain = len(self._held) + end + back
-            self.stopped, self._held = True, ""
+            self.stop_string, self._held = text[certain : certain - back], ""
         else:
             certain = len(text) - max(search.matched for search in self._searches)
             self._held = text[certain:]

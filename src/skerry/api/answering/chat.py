@@ -70,6 +70,10 @@ class ChatStream(Iterator[ChatPiece]):
     def cached_tokens(self) -> int:
         return self.plain.cached_tokens
 
+    @property
+    def stop_string(self) -> str | None:
+        return self.plain.stop_string
+
     def start(self) -> None:
         self.plain.start()
 

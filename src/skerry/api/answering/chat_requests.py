@@ -1,7 +1,8 @@
 """From a chat request to what generating needs: the prompt's ids, a constraint, and a parser for the answer."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skerry.api.answering.options import ChatOptions
@@ -11,7 +12,7 @@ from skerry.engine.arguments import check_flag
 from skerry.errors import SkerryError
 from skerry.text import Text
 from skerry.text.chat.parser import TurnParser
-from skerry.text.chat.turn import Turn, check_tools, plan_turn
+from skerry.text.chat.turn import ToolChoice, Turn, check_tools, narrowed, plan_turn
 
 if TYPE_CHECKING:
     from skerry.text.chat.guidance import Guide
@@ -32,22 +33,26 @@ class Chats:
         self._making_guide = threading.Lock()
 
     def open(self, messages: Messages, tools: Messages | None, options: ChatOptions, answers: int) -> OpenTurn:
-        tool_choice, parallel = options.get("tool_choice"), options.get("parallel_tool_calls")
+        parallel = options.get("parallel_tool_calls")
         parallel = parallel is None or check_flag("parallel_tool_calls", parallel)
-        try:
-            checked = check_tools(tools)
-            shown = None if tool_choice == "none" else checked  # a model that sees them misspells its way to a call
-            ids = self._prompts.chat(messages, shown, options.get("chat_template_kwargs"))
+        with _deep_nesting_refused():
+            checked, tool_choice = narrowed(check_tools(tools), options.get("tool_choice"))
+            ids = self._prompts.chat(messages, _shown(checked, tool_choice), options.get("chat_template_kwargs"))
             ending = self._text.require_tokenizer().decode(ids[-_ENDING:])
             source = self._text.require_template().source(checked)
             turn = plan_turn(source, ending, checked, tool_choice, options.get("response_format"), parallel)
             constraints = [self._constraint(turn) if turn.constrained else None for _ in range(answers)]
             return OpenTurn(ids, [(constraint, TurnParser(turn)) for constraint in constraints])
-        except RecursionError:
-            raise SkerryError("A schema is nested too deeply. Simplify it.") from None
 
-    def count(self, messages: Messages, tools: Messages | None, variables: Mapping[str, Any] | None) -> int:
-        prompt = self._text.render_chat(messages, check_tools(tools), variables)
+    def count(
+        self,
+        messages: Messages,
+        tools: Messages | None,
+        tool_choice: ToolChoice | None,
+        variables: Mapping[str, Any] | None,
+    ) -> int:
+        with _deep_nesting_refused():
+            prompt = self._text.render_chat(messages, _shown(*narrowed(check_tools(tools), tool_choice)), variables)
         encode = self._text.require_tokenizer().encode_shielded
         return sum(len(encode(prompt[start : start + _SLICE])) for start in range(0, len(prompt), _SLICE))
 
@@ -60,3 +65,16 @@ class Chats:
             if self._guide is None:
                 self._guide = Guide(self._text.require_tokenizer(), self._vocabulary, self._text.end_tokens)
         return self._guide.constraint(grammar)
+
+
+@contextmanager
+def _deep_nesting_refused() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise SkerryError("A schema is nested too deeply. Simplify it.") from None
+
+
+def _shown(tools: Messages | None, tool_choice: ToolChoice | None) -> Messages | None:
+    """A model that sees tools which it may not call misspells its way to a call."""
+    return None if tool_choice == "none" else tools

@@ -51,6 +51,11 @@ class Stream(Iterator[Piece]):
         """How many of the prompt's tokens came from the cache. Known from the first piece on."""
         return self.request.reused
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the answer, if any did."""
+        return self._detokenizer.stop_string if self._detokenizer else None
+
     def start(self) -> None:
         if not self._started:
             self._started = True
@@ -69,7 +74,7 @@ class Stream(Iterator[Piece]):
             if detokenizer := self._detokenizer:
                 text = "" if reason == "stop" else detokenizer.push(token)
                 text += detokenizer.finish() if reason else ""
-                reason = "stop" if detokenizer.stopped else reason
+                reason = "stop" if detokenizer.stop_string else reason
         except BaseException:
             self.close()
             raise

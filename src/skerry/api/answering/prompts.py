@@ -69,6 +69,8 @@ class Prompts:
 
     def _refuse_huge(self, text: str, remedy: str = "Shorten it") -> None:
         """Tokenizing takes hundreds of bytes a character and cannot be interrupted, so count a long text in slices."""
+        if len(text) <= 4 * self._context:  # a text that fits can be this long, and would be tokenized twice
+            return
         tokens = 0
         for end in range(_SLICE, len(text), _SLICE):
             tokens += len(self._text.require_tokenizer().encode_shielded(text[end - _SLICE : end]))

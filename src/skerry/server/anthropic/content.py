@@ -49,7 +49,7 @@ class MessageWriter(BlockWriter):
         yield {"type": "content_block_stop", "index": block.index}
 
     def _ending(self) -> Json:
-        [answer] = self.answers
+        [answer], stop_string = self.answers, None
         if answer.finish_reason == "length":
             # A call that the model left unfinished ends so too, and clients know that case as max_tokens.
             asked = len(answer.tokens) == self.job.options.get("max_tokens")
@@ -58,8 +58,9 @@ class MessageWriter(BlockWriter):
         elif answer.finish_reason == "tool_calls":
             reason = "tool_use"
         else:
-            reason = "stop_sequence" if answer.stop_string else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": answer.stop_string}
+            stop_string = answer.stream.stop_string
+            reason = "stop_sequence" if stop_string else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": stop_string}
 
     def _usage(self) -> Json:
         """Anthropic's input_tokens leaves out those that were cached."""

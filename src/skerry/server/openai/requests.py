@@ -6,10 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from skerry.api.answering.options import GenerationOptions
+from skerry.engine.logprobs import MOST_ALTERNATIVES
 from skerry.server.bodies import Body, Many, Shape, Stop, Stops
 from skerry.server.errors import Failure, not_text, unsupported
 from skerry.server.jobs import Chat, Job, Json
-from skerry.server.limits import MOST_ALTERNATIVES, MOST_CHOICES
+from skerry.server.limits import MOST_CHOICES
 from skerry.server.openai.choices import ChatWriter, ChoicesWriter, CompletionWriter
 
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
@@ -47,11 +48,6 @@ class ChoicesBody(Body):
         return options
 
 
-class AllowedTools(Shape):
-    mode: Literal["auto", "required"]
-    tools: Many[Json]
-
-
 class ChatBody(ChoicesBody):
     writer_kind = ChatWriter
     refused: ClassVar[Mapping[str, object]] = {
@@ -74,44 +70,18 @@ class ChatBody(ChoicesBody):
     def job(self) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise Failure(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        messages, (tools, choice) = [*map(_in_text, self.messages)], self._tools_and_choice()
-        variables = self.template_variables(self.reasoning_effort)
-        chat = Chat(messages, tools or None, choice, self.response_format, self.parallel_tool_calls, variables)
+        if any(message.get("audio") for message in self.messages):  # a template would drop it without a word
+            raise not_text("audio")
+        tools, variables = self._functions() or None, self.template_variables(self.reasoning_effort)
+        chat = Chat(self.messages, tools, self.tool_choice, self.response_format, self.parallel_tool_calls, variables)
         longest = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return Job([chat], self.options(longest, self.top_logprobs if self.logprobs else None), self.n)
 
-    def _tools_and_choice(self) -> tuple[list[Json], str | Json | None]:
+    def _functions(self) -> list[Json]:
         """Hosted tools are left out."""
         if any(tool.get("type") == "custom" for tool in self.tools):
             raise unsupported("A custom tool", "Use a function, or /v1/responses.", "tools")
-        tools = [tool for tool in self.tools if "function" in tool or tool.get("type") in (None, "function")]
-        if isinstance(self.tool_choice, dict) and self.tool_choice.get("type") == "allowed_tools":
-            allowed = AllowedTools.model_validate(self.tool_choice.get("allowed_tools"))
-            names = set(map(_name, allowed.tools))
-            return [tool for tool in tools if _name(tool) in names], allowed.mode
-        return tools, self.tool_choice
-
-
-def _name(tool: Json) -> str:
-    function = tool.get("function")
-    return str(function.get("name")) if isinstance(function, dict) else ""
-
-
-def _in_text(message: Json) -> Json:
-    """No template reads these parts of an earlier message, so they would be lost without a word."""
-    if message.get("function_call") or message.get("role") == "function":
-        raise unsupported("An earlier function_call or its result", "Use tool_calls and the role tool.", "messages")
-    if message.get("audio"):
-        raise not_text("audio")
-    content = message.get("content")
-    if not content and message.get("refusal"):
-        content = message["refusal"]
-    return message | {"content": [*map(_as_text, content)] if isinstance(content, list) else content}
-
-
-def _as_text(part: Any) -> Any:
-    is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
-    return {"type": "text", "text": part.get("refusal")} if is_refusal else part
+        return [tool for tool in self.tools if "function" in tool or tool.get("type") in (None, "function")]
 
 
 class CompletionBody(ChoicesBody):

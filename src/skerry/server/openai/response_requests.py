@@ -114,6 +114,14 @@ class Choice(Shape):
     mode: Literal["auto", "required"] = "auto"
     tools: Many["Choice"] = Field(default_factory=list)
 
+    def for_chat(self) -> Json:
+        if self.type == "allowed_tools":
+            tools = [tool.for_chat() for tool in self.tools if tool.type in ("function", "custom")]
+            return {"type": "allowed_tools", "allowed_tools": {"mode": self.mode, "tools": tools}}
+        if self.type in ("function", "custom"):
+            return function_choice(Callee(self.name, self.namespace).spelling)
+        raise unsupported(f"Calling the hosted tool {self.type}", param="tool_choice")
+
 
 class Reasoning(Shape):
     effort: Effort | None = None
@@ -148,7 +156,8 @@ class ResponseBody(Body):
     prompt_cache_options: CacheOptions = Field(default_factory=CacheOptions)
 
     def job(self) -> Job:
-        tools, choice = self._tools_and_choice()
+        tools = [*{callee.spelling: tool.as_function(callee.spelling) for callee, tool in self._callees()}.values()]
+        choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat()
         form = self.text.format
         if form and form.get("type") == "json_schema":
             form = {"type": "json_schema", "json_schema": {key: form[key] for key in form if key != "type"}}
@@ -168,18 +177,6 @@ class ResponseBody(Body):
         settings |= self.model_dump(include=if_given, exclude_unset=True)
         settings["tools"] = [tool.repeated() for tool in self.tools if tool.type in Tool.readable]
         return ResponseWriter(model_name, settings, {callee.spelling: callee for callee, _ in self._callees()})
-
-    def _tools_and_choice(self) -> tuple[list[Json], str | Json]:
-        tools = {callee.spelling: tool.as_function(callee.spelling) for callee, tool in self._callees()}
-        choice = self.tool_choice
-        if isinstance(choice, str):
-            return [*tools.values()], choice
-        if choice.type == "allowed_tools":
-            allowed = {Callee(tool.name, tool.namespace).spelling for tool in choice.tools}
-            return [tool for name, tool in tools.items() if name in allowed], choice.mode
-        if choice.type in ("function", "custom"):
-            return [*tools.values()], function_choice(Callee(choice.name, choice.namespace).spelling)
-        raise unsupported(f"Calling the hosted tool {choice.type}", param="tool_choice")
 
     def _messages(self) -> list[Json]:
         """The assistant's reasoning, text and calls are items of their own, and a template wants one message."""

@@ -1,14 +1,14 @@
 """What a request allows the assistant's next turn to be."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from skerry.errors import SkerryError
 from skerry.text.chat.formats import CallFormat, ReasoningFormat, call_format, reasoning_format
 from skerry.text.chat.schemas import Schema
-from skerry.text.messages import plain_data, prepare_tools
+from skerry.text.messages import function_of, plain_data, prepare_tools
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
 
@@ -56,6 +56,20 @@ def check_tools(tools: Any) -> list[dict[str, Any]] | None:
     return list(checked.values()) or None
 
 
+def narrowed(
+    tools: list[dict[str, Any]] | None, tool_choice: ToolChoice | None
+) -> tuple[list[dict[str, Any]] | None, ToolChoice | None]:
+    """A choice of `allowed_tools` becomes just those tools, and its mode. `tools` come from `check_tools`."""
+    match plain_data(tool_choice, str):
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
+            known = {tool["function"]["name"]: tool for tool in tools or ()}
+            allowed = {_named(each, known) for each in listed if not _is_hosted(each)}
+            return [tool for name, tool in known.items() if name in allowed] or None, mode
+        case {"type": "allowed_tools"}:
+            raise SkerryError('tool_choice needs "allowed_tools": {"mode": "auto" or "required", "tools": [...]}.')
+    return tools, tool_choice
+
+
 def plan_turn(
     template: str,
     prompt: str,
@@ -64,7 +78,7 @@ def plan_turn(
     response_format: Mapping[str, Any] | None = None,
     parallel: bool = True,
 ) -> Turn:
-    """`template` is the Jinja that rendered `prompt`, and `tools` come from `check_tools`."""
+    """`template` is the Jinja that rendered `prompt`, and `tools` and `tool_choice` come from `narrowed`."""
     functions = {tool["function"]["name"]: tool["function"] for tool in tools or ()}
     choice, only = _choice(plain_data(tool_choice, str), list(functions))
     calls, reasoning = call_format(template), reasoning_format(template)
@@ -105,14 +119,24 @@ def _choice(given: Any, names: list[str]) -> tuple[Literal["none", "auto", "requ
         if not names:
             raise SkerryError('tool_choice is "required", but there are no tools. Give some, or leave it out.')
         return "required", None
-    function = given.get("function", given) if isinstance(given, dict) else None
-    if not isinstance(function, dict) or "name" not in function:
+    return "required", _named(given, names)
+
+
+def _named(given: Any, names: Collection[str]) -> str:
+    function = function_of(given)
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise SkerryError(
-            'tool_choice must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}.'
+            'tool_choice must be "none", "auto" or "required", or name a tool as '
+            '{"type": "function", "function": {"name": ...}}.'
         )
-    if function["name"] not in names:
-        raise SkerryError(f"tool_choice names {function['name']!r}, but the tools are: {', '.join(names) or 'none'}.")
-    return "required", function["name"]
+    if name not in names:
+        raise SkerryError(f"tool_choice names {name!r}, but the tools are: {', '.join(names) or 'none'}.")
+    return name
+
+
+def _is_hosted(tool: Any) -> bool:
+    """Such as web_search, which only its vendor can run."""
+    return isinstance(tool, dict) and tool.get("type", "function") != "function"
 
 
 def _answer_schema(given: Any) -> Schema | None:
