@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from skerry.text import ChatTemplate, gguf_keys, load_text, merges
 from skerry.text.chat.history import render_history
 from skerry.text.sandbox import budget
 from skerry.text.template import TemplateFailure, ToolsIgnored
+from skerry.text.tokenizer import _Watch
 from tests.chat.samples import ASK, PROPERTIES, exchange
 from tests.text.support import folder_checkpoint, folder_text, real_templates, write_model
 from tests.text.tiny_tokenizer import save_tokenizer
@@ -124,12 +126,19 @@ BYTES = json.loads(pre_tokenizers.ByteLevel().__getstate__())
 ADDED = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False) | {"normalized": True, "id": 2**32 - 2}
 PADDING = {"strategy": {"Fixed": 2**40}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "a"}
 PIECES = {"type": "WordPiece", "unk_token": "a", "continuing_subword_prefix": "", "vocab": {"a": 0}}
+SLOW_PATTERNS = ("(a|a){1,20}b", "a*a*b", "a*[|a]a*b", "a*[]|a]a*b", "a*(?!b|c)a*b", "(?=a*b)a*")
 
 # Changes to a tokenizer.json. None stands for one that is harmless.
 TOKENIZERS = [
     ({"padding": PADDING, "truncation": {"max_length": 0, "stride": 9, "strategy": "OnlyFirst"}}, None),
     ({"added_tokens": [ADDED | {"content": "<far>"}, ADDED | {"content": ""}]}, None),
     ({"normalizer": replacing({"Regex": " {2,}"}, " "), "pre_tokenizer": splitting("(?:a|é)+")}, None),
+    (
+        {"normalizer": replacing({"Regex": r"(?<!\n)^"}, "▁"), "decoder": replacing({"Regex": r"(?<!\n)^ "}, "")},
+        None,
+    ),  # LLM-jp
+    ({"normalizer": replacing({"Regex": r"\A +| +\z"}, "")}, None),
+    *(({"normalizer": replacing({"Regex": slow}, "")}, "several repeats") for slow in SLOW_PATTERNS),
     ({"added_tokens": [ADDED | {"content": "a" * 10**5}]}, "a token of more"),
     ({"model": {"type": "BPE", "vocab": {"a": 2**32 - 2}, "merges": []}}, "unused"),
     ({"model": PIECES | {"max_input_chars_per_word": 10**9}}, "max_input"),
@@ -139,7 +148,6 @@ TOKENIZERS = [
     ({"pre_tokenizer": {"type": "Sequence", "pretokenizers": [BYTES] * 30}}, "times as long"),
     ({"pre_tokenizer": splitting(r"\p{L}" * 10**5)}, "stages take"),
     ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "8P///wAAAAA="}}, "cut short"),
-    ({"normalizer": replacing({"Regex": "(a|a){1,20}b"}, "")}, "several repeats"),
     ({"post_processor": framing([TEXT, *[TOKEN] * 999], [0] * 999)}, "round a text"),
     ({"post_processor": framing([TEXT] * 999)}, "repeats a text"),
     ({"post_processor": {"type": "Sequence", "processors": [framing([TEXT, TOKEN])] * 30}}, "several templates"),
@@ -172,6 +180,11 @@ def check_under_a_cap(tmp_path, action, expected):
 
 def test_a_template_is_confined(tmp_path):
     check_under_a_cap(tmp_path, "render", TEMPLATES)
+
+
+def test_a_sound_pattern_does_not_time_out_while_the_process_gets_no_processor(monkeypatch):
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
+    assert _Watch().run(lambda: time.sleep(0.1) or [7], seconds=0.01) == [7]
 
 
 def test_a_tokenizer_is_confined(tmp_path):

@@ -2,11 +2,13 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from skerry.errors import SkerryError
 from skerry.text import gguf_metadata
+from skerry.text.description import build_pipeline
 from tests.text.support import (
     encode_chat,
     folder_checkpoint,
@@ -144,3 +146,17 @@ def test_an_incompatible_library_is_not_blamed_on_the_model(tmp_path, monkeypatc
     monkeypatch.setattr("tokenizers.Tokenizer", stand_in)
     with pytest.raises(SkerryError, match="installed tokenizers"):
         folder_text(tmp_path)
+
+
+@pytest.mark.parametrize("as_strings", [False, True])
+@pytest.mark.parametrize("save", [save_tokenizer, save_sentencepiece])
+def test_a_pipeline_is_built_as_the_library_reads_it(tmp_path, save, as_strings):
+    save(tmp_path)
+    description = json.loads((tmp_path / "tokenizer.json").read_text("utf-8"))
+    model = description["model"]
+    model["ignore_merges"] = as_strings
+    if as_strings:
+        model["merges"] = ["#version: 0.2", *map(" ".join, model["merges"])]
+    flags = {"single_word": True, "lstrip": True, "rstrip": False, "normalized": True, "special": False}
+    description["added_tokens"] += [{"id": 9999, "content": "<new>", **flags}, {"id": 0, "content": "a", **flags}]
+    assert build_pipeline(description).to_str() == tokenizers.Tokenizer.from_str(json.dumps(description)).to_str()

@@ -12,6 +12,8 @@ from typing import Any
 
 import tokenizers
 
+from skerry.text.merges import merge_pairs
+
 Stage = Mapping[str, Any]
 
 MAX_TOKEN_CHARACTERS = 2**12
@@ -28,6 +30,11 @@ _MEMBERS = {
     "post_processor": "processors",
     "decoder": "decoders",
 }
+_BPE_OPTIONS = (
+    *("dropout", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges"),
+    *("continuing_subword_prefix", "end_of_word_suffix"),
+)
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CHARSMAP = re.compile(r'"precompiled_charsmap": "([\w+/=]*)"')
 
 # The most characters that a stage makes of one. Pre-tokenizers that are not here only split.
@@ -44,12 +51,26 @@ def stages(component: Stage | None, key: str) -> list[Stage]:
     return [component]
 
 
-def load_pipeline(text: str) -> tokenizers.Tokenizer:
-    check_description(json.loads(text))
-    return tokenizers.Tokenizer.from_str(text)
+def build_pipeline(description: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """What `Tokenizer.from_str` gives for its JSON. The library takes a vocabulary much faster as Python's objects."""
+    _check_description(description)
+    options = {key: value for key, value in description["model"].items() if value is not None}
+    if options.pop("type", None) != "BPE":
+        return tokenizers.Tokenizer.from_str(json.dumps(description))
+    vocabulary, merges = options.pop("vocab"), options.pop("merges")
+    empty = {**description, "added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    pipeline = tokenizers.Tokenizer.from_str(json.dumps(empty))
+    known = {key: options[key] for key in _BPE_OPTIONS if key in options}
+    pipeline.model = tokenizers.models.BPE(vocabulary, merge_pairs(merges, vocabulary), **known)
+    pipeline.add_tokens([added_token(entry) for entry in description.get("added_tokens", ())])
+    return pipeline
 
 
-def check_description(description: Mapping[str, Any]) -> None:
+def added_token(entry: Mapping[str, Any]) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
+
+
+def _check_description(description: Mapping[str, Any]) -> None:
     """Raises ValueError for one that is past a limit."""
     _check_model(description["model"])
     check_spellings([added["content"] for added in description.get("added_tokens", ())])
@@ -116,8 +137,10 @@ def _growth(stage: Stage) -> int:
 
 def _check_replaced(pattern: str) -> None:
     """Unlike a pre-tokenizer's pattern, this also runs while loading and decoding, where it has no time limit."""
-    plain = re.sub(r"(?s)\\p\{\w+\}|\\.", "", pattern)
-    if len(pattern) > _MAX_REPLACED_PATTERN or "(" in plain or len(re.findall(r"[*+?{]", plain)) > 1:
+    plain = pattern[: _MAX_REPLACED_PATTERN + 1]
+    for one_character in (r"\\[pP]\{\w+\}|\\[^cCM]", r"\[[^][]+\]", r"\(\?<?[=!][^()*+?{]*\)"):  # or a look-around
+        plain = re.sub(one_character, "x", plain)
+    if len(pattern) > _MAX_REPLACED_PATTERN or re.search(r"[][(\\]|[*+?{][^|]*[*+?{]", plain):
         raise ValueError(f"it replaces the pattern {pattern[:80]!r}, which is long, or has groups or several repeats")
 
 

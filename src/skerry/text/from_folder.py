@@ -1,5 +1,6 @@
 """Reads the text side of a Hugging Face folder."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.checkpoints.reading import MAX_HEADER_BYTES, mapped
 from skerry.errors import SkerryError
 from skerry.text import tiktoken_file
-from skerry.text.description import check_spellings, load_pipeline
+from skerry.text.description import added_token, build_pipeline, check_spellings
 from skerry.text.gguf_keys import SAMPLING
 from skerry.text.template import ChatTemplate
 from skerry.text.text import Text, conventional_end_tokens
@@ -32,7 +33,7 @@ def read_folder(checkpoint: Checkpoint) -> Text:
     tokenizer, fault = None, None
     if (folder / "tokenizer.json").exists():
         with library_faults(f"{folder / 'tokenizer.json'} is not a valid tokenizer"):
-            pipeline = load_pipeline(_read_text(folder / "tokenizer.json"))
+            pipeline = build_pipeline(json.loads(_read_text(folder / "tokenizer.json")))
             _add_declared_tokens(pipeline, settings, named)
             tokenizer = Tokenizer(pipeline, named)
     elif (folder / tiktoken_file.FILE).exists() and tiktoken_file.is_moonshots(settings):
@@ -85,17 +86,11 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _add_declared_tokens(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any], named: Mapping[str, str]) -> None:
     """Adds the tokens that the config names and tokenizer.json lacks, in the order that transformers does."""
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
     listed = sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     declared = [*named.values(), *filter(None, map(_spelling, extra if isinstance(extra, list) else ()))]
     check_spellings([*declared, *(entry["content"] for _, entry in listed)])
-    pipeline.add_tokens(
-        [
-            tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in flags if flag in entry})
-            for _, entry in listed
-        ]
-    )
+    pipeline.add_tokens([added_token(entry) for _, entry in listed])
     present = {added.content for added in pipeline.get_added_tokens_decoder().values()}
     pipeline.add_special_tokens([spelling for spelling in declared if spelling not in present])
 

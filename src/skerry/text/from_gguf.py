@@ -11,9 +11,9 @@ from tokenizers import decoders, models, normalizers, processors
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.text import gguf_keys as keys
 from skerry.text import pretokenizers
-from skerry.text.description import check_description, check_spellings, load_pipeline
+from skerry.text.description import build_pipeline, check_spellings
 from skerry.text.gguf_keys import TokenType
-from skerry.text.merges import LONGEST_PIECE, every_split
+from skerry.text.merges import LONGEST_PIECE, every_split, merge_pairs
 from skerry.text.template import ChatTemplate
 from skerry.text.text import END_SPELLINGS, Text, conventional_end_tokens
 from skerry.text.tokenizer import Tokenizer, library_faults
@@ -73,7 +73,7 @@ def _pipeline(metadata: Mapping[str, Any], tokens: list[str], named: Mapping[str
     if keys.PIPELINE in metadata:
         return _stored_pipeline(metadata, tokens)
     if keys.WHOLE_JSON in metadata:
-        return load_pipeline(metadata[keys.WHOLE_JSON])
+        return build_pipeline(json.loads(metadata[keys.WHOLE_JSON]))
 
     check_spellings(tokens)
     types = _per_token(metadata, keys.TOKEN_TYPES, len(tokens), TokenType.NORMAL)
@@ -87,7 +87,7 @@ def _pipeline(metadata: Mapping[str, Any], tokens: list[str], named: Mapping[str
         kind = pretokenizers.named(metadata[keys.PRE])
         assert kind is not None
         pipeline = tokenizers.Tokenizer(
-            models.BPE(vocabulary, _merges(metadata, vocabulary), ignore_merges=kind.whole_words)
+            models.BPE(vocabulary, merge_pairs(metadata[keys.MERGES], vocabulary), ignore_merges=kind.whole_words)
         )
         pipeline.pre_tokenizer = kind.build()
         pipeline.decoder = decoders.ByteLevel()
@@ -116,21 +116,13 @@ def _per_token(metadata: Mapping[str, Any], key: str, count: int, default: float
     return values[:count]
 
 
-def _merges(metadata: Mapping[str, Any], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    """The merges as pairs of the vocabulary's own strings: copies would take tens of megabytes."""
-    own = {spelling: spelling for spelling in vocabulary}.get
-    parts = (merge.partition(" ") for merge in metadata.get(keys.MERGES, ()))
-    return [(own(left, left), own(right, right)) for left, _, right in parts]
-
-
 def _stored_pipeline(metadata: Mapping[str, Any], tokens: Sequence[str]) -> tokenizers.Tokenizer:
     """tokenizer.json again, from what Skerry stored of it and the standard keys that hold its bulk."""
     description = json.loads(metadata[keys.PIPELINE])
     model = description["model"]
     model["vocab"] = {spelling: token for token, spelling in enumerate(tokens[: model["vocab"]])}
-    model["merges"] = list(metadata.get(keys.MERGES, ()))
-    check_description(description)
-    return tokenizers.Tokenizer.from_str(json.dumps(description))
+    model["merges"] = metadata.get(keys.MERGES, ())
+    return build_pipeline(description)
 
 
 def _sentencepiece(

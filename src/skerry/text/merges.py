@@ -1,4 +1,4 @@
-"""SentencePiece and tiktoken join the neighbours whose union ranks highest. That is BPE with every split as a merge."""
+"""BPE's merges, as pairs of the vocabulary's own strings: copies would take tens of megabytes."""
 
 from collections.abc import Iterable
 
@@ -6,8 +6,16 @@ MAX_CHARACTERS = 2**26  # of all the merges, whose number can be far more than t
 LONGEST_PIECE = 2**10  # the search is quadratic in this
 
 
+def merge_pairs(merges: Iterable[str | list[str]], vocabulary: Iterable[str]) -> list[tuple[str, str]]:
+    """Each is stored as "left right", or as a pair."""
+    own = {spelling: spelling for spelling in vocabulary}.get
+    parts = (merge.partition(" ")[::2] if isinstance(merge, str) else merge for merge in merges)
+    return [(own(left, left), own(right, right)) for left, right in parts if left != "#version:"]
+
+
 def every_split(ranked: Iterable[str], vocabulary: Iterable[str]) -> list[tuple[str, str]]:
-    own = {spelling: spelling for spelling in vocabulary}.get  # copies would take tens of megabytes
+    """SentencePiece and tiktoken join the neighbours whose union ranks highest, so every split is a merge."""
+    own = {spelling: spelling for spelling in vocabulary}.get
     merges, size = [], 0
     for piece in ranked:
         for cut in range(len(piece) - 1, 0, -1):

@@ -5,8 +5,9 @@ import operator
 import random
 import re
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ from skerry.text.description import stages
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
-# The time that a tokenizer with patterns of its own gets for a text.
+# The time that a tokenizer with patterns of its own gets for a text, both by the clock and of the processor.
 MAX_SECONDS = 5.0
 MAX_SECONDS_A_CHARACTER = 50e-6
 
@@ -89,11 +90,13 @@ class _Watch:
                 result.set_exception(error)
 
         if self._abandoned is None or self._abandoned.done():  # else they would pile up
+            spent = time.process_time() + seconds  # on a busy machine, or in a suspended process, the clock runs ahead
             threading.Thread(target=work, name="skerry-tokenizer", daemon=True).start()
-            try:
-                return result.result(seconds)
-            except TimeoutError:
-                self._abandoned = result
+            while seconds > 0 and not wait([result], seconds).done:
+                seconds = spent - time.process_time()
+            if result.done():
+                return result.result()
+            self._abandoned = result
         raise SkerryError(
             "The patterns in the model's tokenizer take too long to split a text. "
             "Use the tokenizer from the model's makers, or give token ids."

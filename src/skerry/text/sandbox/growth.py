@@ -14,7 +14,10 @@ MAX_SMALL = 2**12  # characters, whose square is still a size that a value may h
 
 # These only look at their input or pick from it. Measuring it would make a long chat quadratic.
 _PICKING = frozenset(
-    {"length", "count", "first", "last", "default", "d", "get", "items", "keys", "values", "append", "pop", "cycle"}
+    {
+        *("length", "count", "first", "last", "default", "d", "attr", "random"),
+        *("get", "items", "keys", "values", "append", "pop", "cycle"),
+    }
 )
 # The result is at most a few times the input.
 _LINEAR = frozenset(
