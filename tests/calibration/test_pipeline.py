@@ -263,7 +263,10 @@ def test_nan_is_refused_by_the_tensors_name(structured, tmp_path, name):
 
 def test_disk_space_is_checked_before_calibrating(own_copy, tmp_path, monkeypatch):
     stages, usage = spy(monkeypatch, gathering, "MomentSums"), shutil.disk_usage(tmp_path)
-    for free, message in ((10**6, "Not enough disk space for .*out.gguf"), (3 * 10**6, "GiB of statistics")):
+    for free, message in (
+        (10**6, "Not enough disk space for .*out.gguf"),
+        (3 * 10**6, r"MiB of statistics .* 2\.9 MiB is free"),
+    ):
         monkeypatch.setattr(shutil, "disk_usage", lambda path, free=free: usage._replace(free=free))
         with pytest.raises(SkerryError, match=message):
             quantize(own_copy, tmp_path / "out.gguf", scheme="Q4_0")

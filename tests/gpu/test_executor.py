@@ -110,7 +110,7 @@ def test_a_cache_larger_than_the_gpu_costs_nothing_until_it_is_used(weights):
 @needs_gpu
 def test_weights_larger_than_the_gpu_are_refused_before_loading(weights):
     decoder = random_decoder(weights, replace(DENSE, layers=400, experts=256, active=1), "Q8_0", "Q8_0")
-    with pytest.raises(SkerryError, match=r"weights take 27\d\.\d GiB.*free"):
+    with pytest.raises(SkerryError, match=r"weights take 27\d\.\d\d GiB.*free"):
         TritonExecutor(decoder, LIMITS)
 
 

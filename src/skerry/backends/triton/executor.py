@@ -19,6 +19,7 @@ from skerry.cache.state import RecurrentState
 from skerry.errors import SkerryError
 from skerry.executor import Chunk, Limits, check_step
 from skerry.layers.decoder import Decoder, find
+from skerry.progress import size_text
 from skerry.weights import Weight
 
 _FIRST_PAGES = 64
@@ -46,11 +47,11 @@ class TritonExecutor(TorchExecutor):
         self._notice = CompilationNotice()
         needed = sum(weight.nbytes for weight in find(layers, Weight) if not weight.stays_in_file)
         needed += limits.slots * sum(state.bytes_per_sequence for state in find(layers, RecurrentState))
-        with working_on(self.device, f"loading {needed / 2**30:.1f} GiB of weights", _SMALLER_MODEL):
+        with working_on(self.device, f"loading {size_text(needed)} of weights", _SMALLER_MODEL):
             if self.device.type == "cuda" and needed > (free := self._free_bytes()):
                 raise SkerryError(
-                    f"The weights take {needed / 2**30:.1f} GiB, and the GPU {self.device} has "
-                    f"{free / 2**30:.1f} GiB free. {_SMALLER_MODEL}"
+                    f"The weights take {size_text(needed)}, and the GPU {self.device} has "
+                    f"{size_text(free)} free. {_SMALLER_MODEL}"
                 )
             self.resident = Resident(layers, self.device, limits.slots)
             if self.device.type == "cuda":

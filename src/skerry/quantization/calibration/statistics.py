@@ -15,6 +15,7 @@ from skerry.layers.decoder import Decoder, find
 from skerry.layers.feedforward import RoutedExperts
 from skerry.models import Model
 from skerry.ops import Feedforward
+from skerry.progress import size_text
 from skerry.quantization.calibration.archives import is_intact, read_archive
 from skerry.quantization.calibration.gathering import gather, moments_path
 from skerry.quantization.calibration.moments import Moments, stored_bytes
@@ -108,7 +109,7 @@ def _check_room(folder: Path, decoder: Decoder, samples: Samples) -> None:
     needed += 2 * 4 * decoder.state_width * samples.tokens - sum(path.stat().st_size for path in folder.iterdir())
     if needed > (free := shutil.disk_usage(folder).free):
         raise SkerryError(
-            f"Calibration keeps about {needed / 2**30:.1f} GiB of statistics in {cache_folder()}, where "
-            f"{free / 2**30:.1f} GiB is free. Set SKERRY_CACHE to a folder with room, or use --effort fast with a "
+            f"Calibration keeps about {size_text(needed)} of statistics in {cache_folder()}, where "
+            f"{size_text(free)} is free. Set SKERRY_CACHE to a folder with room, or use --effort fast with a "
             "--scheme."
         )
