@@ -1,20 +1,19 @@
 """Finding a model's weights among a checkpoint's tensors, with every shape checked and every tensor accounted for."""
 
-import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
 
-from skerry.checkpoints.checkpoint import Checkpoint, RawType, StoredTensor
+from skerry.checkpoints.checkpoint import Checkpoint, RawType
 from skerry.checkpoints.reading import mismatched
-from skerry.formats import FloatFormat, row_bytes
+from skerry.formats import FloatFormat
 from skerry.layouts import plain_tensors
 from skerry.models.names import Half, Name
 from skerry.weights import Part, Weight
-from skerry.weights.parts import Derived, all_floats
+from skerry.weights.parts import all_floats, row_run
 
 _NEVER_USED = (
     r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # saved by older transformers, and computed from the config
@@ -102,7 +101,7 @@ class Tensors:
         if isinstance(spelling, Half):
             experts, rows, columns = shape
             fused = self.take(spelling.tensor, (experts, 2 * rows, columns))
-            return tuple(_run(fused, (2 * expert + spelling.index) * rows, shape[1:]) for expert in range(experts))
+            return tuple(row_run(fused, (2 * expert + spelling.index) * rows, shape[1:]) for expert in range(experts))
         if "{expert}" not in spelling:
             return (self.take(spelling, shape),)
         return tuple(self.take(spelling.format(expert=expert), shape[1:]) for expert in range(shape[0]))
@@ -132,7 +131,7 @@ class Tensors:
             return stored
         if _squeezed(stored.shape) != _squeezed(shape):
             self.refuse(f"{tensor} has the shape {list(stored.shape)}, but the model's config needs {list(shape)}")
-        return _run(stored, 0, shape)
+        return row_run(stored, 0, shape)
 
     def skip_layers(self, layers: range) -> None:
         self._skipped += [re.escape(prefix) for layer in layers for prefix in _prefixes(layer)]
@@ -176,18 +175,6 @@ def _is_zero_bias(name: str, part: Part) -> bool:
     is_floats = isinstance(part.format, FloatFormat) and not isinstance(part.format, RawType)
     is_bias = name.endswith(".bias") and is_floats and len(part.shape) == 1 and part.shape[0] <= _LONGEST_BIAS
     return is_bias and not all_floats(part).any()
-
-
-def _run(source: Part, start: int, shape: tuple[int, ...]) -> Part:
-    """The rows from `start` on that fill `shape`, without a copy."""
-    if isinstance(source, StoredTensor):
-        return replace(source, shape=shape, offset=source.offset + start * row_bytes(source.format, source.shape[-1]))
-
-    def read(first: int, stop: int) -> np.ndarray:
-        return source.rows(start + first, start + stop)
-
-    rows = range(start, start + math.prod(shape[:-1]))
-    return Derived(source.name, source.path, source.format, shape, read, taken_from=(source, rows))
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -85,6 +85,18 @@ def picked_rows(source: Part, picks: np.ndarray) -> Part:
 
     shape = (*picks.shape, source.shape[-1])
     return Derived(source.name, source.path, source.format, shape, read, taken_from=(source, picks.ravel()))
+
+
+def row_run(source: Part, start: int, shape: tuple[int, ...]) -> Part:
+    """The rows from `start` on that fill `shape`, without a copy."""
+    if isinstance(source, StoredTensor):
+        return replace(source, shape=shape, offset=source.offset + start * row_bytes(source.format, source.shape[-1]))
+
+    def read(first: int, stop: int) -> np.ndarray:
+        return source.rows(start + first, start + stop)
+
+    rows = range(start, start + math.prod(shape[:-1]))
+    return Derived(source.name, source.path, source.format, shape, read, taken_from=(source, rows))
 
 
 def rows_within(whole: Part, part: Part) -> np.ndarray | None:

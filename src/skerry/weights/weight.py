@@ -1,14 +1,13 @@
 """A model's weight: what it is called, what it is for, and where its bytes lie."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from skerry.checkpoints.checkpoint import StoredTensor
 from skerry.formats import Format, row_bytes
-from skerry.weights.parts import Derived, Part, all_floats, row_count
+from skerry.weights.parts import Part, all_floats, row_count, row_run
 
 Role = Literal[
     "embedding", "attention", "router", "expert", "shared_expert", "mlp", "norm", "head", "streams", "ngrams"
@@ -47,12 +46,7 @@ class Weight:
     def member(self, index: int, shape: tuple[int, ...]) -> Part:
         """One of the arrays of this shape that the weight stacks, such as an expert's matrix or its bias."""
         place, start = divmod(index * math.prod(shape[:-1]), row_count(self.parts[0]))
-        part = self.parts[place]
-        if isinstance(part, StoredTensor):
-            return replace(part, shape=shape, offset=part.offset + start * row_bytes(part.format, shape[-1]))
-        return Derived(
-            part.name, part.path, part.format, shape, lambda first, stop: part.rows(start + first, start + stop)
-        )
+        return row_run(self.parts[place], start, shape)
 
     def floats(self) -> np.ndarray:
         """The whole weight as float32: for norms and biases, and for tests."""
