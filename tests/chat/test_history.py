@@ -130,6 +130,16 @@ def test_a_template_for_one_call_a_turn_gets_several_turns(same_ids):
     ]
 
 
+def test_granite_3_1_sees_its_earlier_calls_as_it_writes_them():
+    """After the marker that its template asks for, the real model writes its next call with none."""
+    source = (
+        "{% if tools %}Respond with <|tool_call|><|start_of_role|>tools<|end_of_role|>{{ tools | tojson }}{% endif %}"
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
+    )
+    prompt = renderer(source)([*ASK, *exchange(CALLS[1:])], TOOLS)
+    assert prompt.endswith('assistant:<tool_call>[{"name": "find_all", "arguments": {}}]|tool:Result0|')
+
+
 def test_tools_and_calls_that_a_template_leaves_out_are_written_for_it():
     render = renderer("{# <|tool_call|> <|start_of_role|> #}{% for m in messages %}{{ m.content }}|{% endfor %}")
     system, _, turn, _ = (

@@ -90,7 +90,13 @@ def test_what_is_not_text_is_refused(tmp_path, text, message):
 @pytest.mark.parametrize("content", ["{", "{}", ""])
 def test_a_damaged_tokenizer_is_named(tmp_path, content):
     (tmp_path / "tokenizer.json").write_text(content)
-    with pytest.raises(SkerryError, match=r"tokenizer\.json is not a valid"):
+    with pytest.raises(SkerryError, match=r"tokenizer\.json is (not a valid|damaged|truncated)"):
+        folder_text(tmp_path)
+
+
+def test_a_tokenizer_of_millions_of_empty_lists_is_refused_before_it_is_parsed(tmp_path):
+    (tmp_path / "tokenizer.json").write_text('{"model": [' + "[]," * 2**22 + "[]]}")
+    with pytest.raises(SkerryError, match="passes the limit"):
         folder_text(tmp_path)
 
 

@@ -12,6 +12,7 @@ from skerry.api.placing.capacity import check_context
 from skerry.api.placing.devices import Devices, choose_devices
 from skerry.cache.layout import CACHE_FORMATS
 from skerry.checkpoints import open_checkpoint
+from skerry.checkpoints.reading import printable
 from skerry.cluster import checked_address
 from skerry.engine.arguments import byte_size, check_choice, check_flag, whole_number
 from skerry.models import Model, build_model, check_config, check_metadata
@@ -109,7 +110,7 @@ def warn_of(remarks: Sequence[Remark]) -> None:
     if len(remarks) > len(lines):
         lines.append(f"`skerry inspect` lists all {len(remarks)} such rules.")
     for line in lines:
-        logging.getLogger("skerry").warning("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        logging.getLogger("skerry").warning(printable(line))
 
 
 def _size(name: str, value: int | str | None) -> int | None:

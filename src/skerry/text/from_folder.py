@@ -1,6 +1,5 @@
 """Reads the text side of a Hugging Face folder."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,7 @@ def read_folder(checkpoint: Checkpoint) -> Text:
     tokenizer, fault = None, None
     if (folder / "tokenizer.json").exists():
         with library_faults(f"{folder / 'tokenizer.json'} is not a valid tokenizer"):
-            pipeline = build_pipeline(json.loads(_read_text(folder / "tokenizer.json")))
+            pipeline = build_pipeline(read_json(folder / "tokenizer.json"))
             _add_declared_tokens(pipeline, settings, named)
             tokenizer = Tokenizer(pipeline, named)
     elif (folder / tiktoken_file.FILE).exists() and tiktoken_file.is_moonshots(settings):

@@ -1,6 +1,5 @@
 """Reads the text side of a GGUF file."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
 from skerry.checkpoints.checkpoint import Checkpoint
+from skerry.checkpoints.reading import parse_json
 from skerry.text import gguf_keys as keys
 from skerry.text import pretokenizers
 from skerry.text.description import build_pipeline, check_spellings
@@ -33,7 +33,7 @@ def read_gguf(checkpoint: Checkpoint) -> Text:
         fault = (
             unsupported and f"{checkpoint.path} {unsupported}. For text, use the model's Hugging Face files instead."
         )
-        tokenizer = Tokenizer(_pipeline(metadata, tokens, named), named) if tokens and not fault else None
+        tokenizer = Tokenizer(_pipeline(checkpoint, tokens, named), named) if tokens and not fault else None
 
         declared = [ids.get("eos_token"), *map(metadata.get, keys.TURN_ENDS), *metadata.get(keys.END_TOKENS, ())]
         ends = conventional_end_tokens(tokenizer) | {int(token) for token in declared if token is not None}
@@ -69,11 +69,10 @@ def _unsupported(metadata: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _pipeline(metadata: Mapping[str, Any], tokens: list[str], named: Mapping[str, str]) -> tokenizers.Tokenizer:
-    if keys.PIPELINE in metadata:
-        return _stored_pipeline(metadata, tokens)
-    if keys.WHOLE_JSON in metadata:
-        return build_pipeline(json.loads(metadata[keys.WHOLE_JSON]))
+def _pipeline(checkpoint: Checkpoint, tokens: list[str], named: Mapping[str, str]) -> tokenizers.Tokenizer:
+    metadata = checkpoint.metadata
+    if _is_exact(metadata):
+        return build_pipeline(_description(checkpoint, tokens))
 
     check_spellings(tokens)
     types = _per_token(metadata, keys.TOKEN_TYPES, len(tokens), TokenType.NORMAL)
@@ -116,13 +115,16 @@ def _per_token(metadata: Mapping[str, Any], key: str, count: int, default: float
     return values[:count]
 
 
-def _stored_pipeline(metadata: Mapping[str, Any], tokens: Sequence[str]) -> tokenizers.Tokenizer:
-    """tokenizer.json again, from what Skerry stored of it and the standard keys that hold its bulk."""
-    description = json.loads(metadata[keys.PIPELINE])
+def _description(checkpoint: Checkpoint, tokens: Sequence[str]) -> dict[str, Any]:
+    """tokenizer.json again: whole, or from what Skerry stored of it and the standard keys that hold its bulk."""
+    metadata = checkpoint.metadata
+    if keys.PIPELINE not in metadata:
+        return parse_json(checkpoint.path, metadata[keys.WHOLE_JSON].encode())
+    description = parse_json(checkpoint.path, metadata[keys.PIPELINE].encode())
     model = description["model"]
     model["vocab"] = {spelling: token for token, spelling in enumerate(tokens[: model["vocab"]])}
     model["merges"] = metadata.get(keys.MERGES, ())
-    return build_pipeline(description)
+    return description
 
 
 def _sentencepiece(

@@ -11,6 +11,8 @@ from skerry.text.messages import Message, Shield, check_roles, dialects, plain_d
 if TYPE_CHECKING:
     from skerry.text.sandbox import SandboxedTemplate
 
+MAX_SOURCE_CHARACTERS = 2**17
+
 
 class TemplateFailure(SkerryError):
     """The template refused, or could not handle, the messages in the form given."""

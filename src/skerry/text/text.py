@@ -7,11 +7,10 @@ from typing import Any
 
 from skerry.errors import SkerryError
 from skerry.text.chat.history import render_history
-from skerry.text.template import ChatTemplate
+from skerry.text.template import MAX_SOURCE_CHARACTERS, ChatTemplate
 from skerry.text.tokenizer import Tokenizer
 from skerry.user_files import read_text, user_path
 
-_LONGEST_TEMPLATE = 1 << 20  # characters
 # Many checkpoints declare only the end of a document, and leave the end of a turn to be known by its spelling.
 END_SPELLINGS = frozenset(
     {
@@ -49,7 +48,7 @@ class Text:
         """With the Jinja in a file as its chat template, if there is a path."""
         if path is None:
             return self
-        source = read_text(user_path("chat_template", path), "the chat template", _LONGEST_TEMPLATE)
+        source = read_text(user_path("chat_template", path), "the chat template", MAX_SOURCE_CHARACTERS)
         named = self.tokenizer.named_tokens if self.tokenizer else {}
         template = ChatTemplate({"default": source}, named)
         template.compiled(source)

@@ -19,9 +19,8 @@ from skerry.text.sandbox.budget import ITEM, MAX_INTEGER_BITS, Budget, check_siz
 from skerry.text.sandbox.growth import check_growth, check_small
 from skerry.text.sandbox.metering import Metering
 from skerry.text.sandbox.values import SLOT_BYTES, ChargedNamespace, Dicts, Queue
-from skerry.text.template import TemplateFailure
+from skerry.text.template import MAX_SOURCE_CHARACTERS, TemplateFailure
 
-MAX_SOURCE_CHARACTERS = 2**17
 _MAX_ARGUMENTS = 2**8
 _MAX_QUEUED_CHARACTERS = 2**8
 _JINJAS_KEYWORDS = ("_loop_vars", "_block_vars")
