@@ -16,7 +16,7 @@ from skerry.api.measuring.plotting import Point, draw_divergence
 from skerry.api.model import Model
 from tests.api.test_measuring import TEXT
 from tests.api.tiny_chat import save_chat_model
-from tests.cli.test_commands import invoke
+from tests.cli.support import invoke
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,12 @@
 """Closing, exiting and forking while a model is at work. Each runs in a process of its own, as it may crash or hang."""
 
 import pickle
-import subprocess
-import sys
 
 import pytest
 
 from skerry import SkerryError
+from tests.processes import python
+from tests.waiting import PATIENCE
 
 PRELUDE = """
 import os, signal, sys, threading, skerry
@@ -38,8 +38,7 @@ def report(work):
 
 
 def output_of(tiny, script):
-    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + script, tiny.folder]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return python("-W", "ignore", "-c", PRELUDE + script, tiny.folder, timeout=PATIENCE).stdout
 
 
 def test_a_signal_handler_may_close_the_model_within_a_step(tiny):
@@ -88,7 +87,7 @@ import multiprocessing
 {parent}
 
 def child():
-    signal.alarm(60)
+    signal.alarm({PATIENCE})
     with model:
         report(lambda: model.generate([1]))
     with skerry.load(sys.argv[1], threads=2) as own:

@@ -1,13 +1,11 @@
 """A published model, from the hub to an answer. The first run downloads 270 MB."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import transformers
 
 import skerry
+from tests.processes import python
 
 pytestmark = pytest.mark.real_weights
 
@@ -37,17 +35,5 @@ def test_logits_match_transformers_unquantized_and_stay_close_quantized():
 
 
 def test_the_command_line_quantizes_and_answers():
-    question = [
-        MODEL,
-        "What is the capital of France?",
-        "--scheme",
-        "Q4_K_M",
-        "--temperature",
-        "0",
-        "--max-tokens",
-        "20",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-m", "skerry", "run", *question], capture_output=True, text=True, check=True
-    )
-    assert "Paris" in done.stdout
+    options = ["--scheme", "Q4_K_M", "--temperature", "0", "--max-tokens", "20"]
+    assert "Paris" in python("-m", "skerry", "run", MODEL, "What is the capital of France?", *options).stdout

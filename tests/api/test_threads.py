@@ -2,7 +2,6 @@
 
 import gc
 import random
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,8 @@ from skerry.text.chat.guidance import _Vocabulary
 from tests.api.tiny_chat import END, save_chat_model
 from tests.chat.samples import ASK, TEMPLATES
 from tests.models.variants.hybrid import HYBRID
+from tests.processes import python
+from tests.waiting import PATIENCE
 
 THREADS = 6
 OPENING = random.Random(0).choices(range(256), k=140)
@@ -134,7 +135,7 @@ def test_closing_while_others_run_gives_each_its_answer_or_an_error(load, alone,
     with ThreadPoolExecutor(THREADS + 2) as pool:
         seeds = range(10 * seed, 10 * seed + THREADS)
         callers = [pool.submit(call_all_at_random, model, alone, litter, each, answered.release) for each in seeds]
-        assert all(answered.acquire(timeout=60) for _ in range(1 + 3 * seed))
+        assert all(answered.acquire(timeout=PATIENCE) for _ in range(1 + 3 * seed))
         list(pool.map(skerry.Model.close, [model, model]))
         errors = [error for caller in callers if (error := caller.exception())]
     assert errors and all(isinstance(error, SkerryError) and "is closed" in str(error) for error in errors), errors
@@ -167,7 +168,7 @@ sys.setswitchinterval(1e-6)
 with ThreadPoolExecutor(2) as pool:
     print(list(pool.map(answer, ["f16", "q8"])))
 """
-    done = subprocess.run([sys.executable, "-c", script, tiny.folder], capture_output=True, text=True, timeout=120)
+    done = python("-c", script, tiny.folder, timeout=PATIENCE)
     with skerry.load(tiny.folder, kv="q8") as other:
         expected = [each.generate("Hi", max_tokens=9, temperature=0).tokens for each in (model, other)]
     assert (done.stdout, done.stderr) == (f"{expected}\n", "")

@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 import weakref
 
 import gguf
@@ -15,6 +13,7 @@ from skerry.quantization.method import EFFORTS
 from skerry.quantization.rounding import stage
 from tests.calibration.support import divergence, quantize, spy
 from tests.damage import rot
+from tests.processes import python
 from tests.quantization.importance_files import write_gguf
 from tests.quantization.models import copy_with_value, tensors_in
 
@@ -152,7 +151,7 @@ skerry.quantize(*sys.argv[1:], scheme="Q4_0", calibration_tokens=256, threads=1)
 
 def test_a_killed_run_leaves_no_output_and_the_next_only_writes(own_copy, tmp_path, monkeypatch):
     out = tmp_path / "out.gguf"
-    assert subprocess.run([sys.executable, "-c", KILLED, own_copy, out]).returncode == 9
+    assert python("-c", KILLED, own_copy, out, check=False).returncode == 9
     assert not out.exists()
     stages, kept = spy(monkeypatch, gathering, "MomentSums"), spy(monkeypatch, work.Work, "keep")
     quantize(own_copy, out, scheme="Q4_0", calibration_tokens=256)

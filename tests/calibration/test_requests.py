@@ -15,8 +15,9 @@ from skerry.quantization.stages import stages_of
 from skerry.text import load_text
 from tests.calibration.support import TOKENS, quantize, spy
 from tests.layouts.make_fixtures import FIXTURES
+from tests.models.running import load
 from tests.quantization.importance_files import write_gguf
-from tests.quantization.models import copy_with_value, open_model, tensors_in
+from tests.quantization.models import copy_with_value, tensors_in
 from tests.text.tiny_tokenizer import save_tokenizer
 from tests.tiny import save_tiny
 
@@ -48,14 +49,14 @@ def test_a_quantized_source_with_room_to_spare_is_copied(tiny, tmp_path, variant
     found = spy(monkeypatch, pipeline, "Knowledge")
     made = quantize(source.path, tmp_path / "out.gguf", size="1GiB", calibration_tokens=256)
     assert tensors_in(made.path) == tensors_in(source.path)
-    statistics, weights = found[0][0], open_model(source.path).decoder.weights
+    statistics, weights = found[0][0], load(source.path).decoder.weights
     effects = [sum(statistics.effects(weight)) for weight in weights if weight.format.name == "Q4_0"]
     assert np.median(effects) > 1e-4  # a probe in the source's own format would show none
 
 
 @pytest.mark.parametrize("scheme", ["Q4_0", "W4A16_G32"])
 def test_an_importance_matrix_is_in_ggufs_order_of_columns_for_any_output(tiny, tmp_path, scheme, monkeypatch):
-    model = open_model(tiny("qwen3.5").folder)
+    model = load(tiny("qwen3.5").folder)
     weight = next(weight for weight in model.decoder.weights if weight.gguf_name.endswith("ssm_out.weight"))
     last = [each for each in model.decoder.weights if each.layer is not None and len(each.shape) == 2][-1]
     sums = np.arange(weight.shape[-1]) + 2.0
@@ -74,7 +75,7 @@ def test_an_importance_matrix_is_in_ggufs_order_of_columns_for_any_output(tiny, 
 
 @pytest.mark.parametrize("tokens", [1, 100, 256, 600])
 def test_the_held_out_text_is_never_learnt_from(structured, tokens):
-    model = open_model(structured[0])
+    model = load(structured[0])
     samples = draw_samples(model.decoder, load_text(model.checkpoint), None, tokens, 0)
     assert 0 < samples.tokens <= tokens
     assert sum(map(len, samples.held_out)) >= 256
@@ -205,5 +206,5 @@ def test_matrices_of_zeros_or_next_to_nothing_give_finite_weights(tmp_path, monk
     monkeypatch.setattr(tuning, "STEPS", 2)
     save_tiny(tmp_path, "granitemoe", initialize=initialize, num_hidden_layers=2)
     made = quantize(tmp_path, tmp_path / "out", effort="tuned", calibration_tokens=256, **options)
-    assert all(np.isfinite(weight.floats()).all() for weight in open_model(made.path).decoder.weights)
+    assert all(np.isfinite(weight.floats()).all() for weight in load(made.path).decoder.weights)
     assert made.divergence.kl_divergence < 0.05

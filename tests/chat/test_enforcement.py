@@ -2,8 +2,6 @@
 
 import json
 import random
-import subprocess
-import sys
 from typing import Annotated, Literal
 
 import numpy as np
@@ -17,6 +15,7 @@ from skerry.text.chat.guidance import Guide
 from skerry.text.chat.schemas import branches
 from tests.api.tiny_chat import END, save_chat_model
 from tests.chat.samples import ASK, SINGLE, TEMPLATES, TOOLS, parse, turn_of
+from tests.processes import modules_after, python
 from tests.text.support import folder_text, save_sentencepiece, through_gguf
 from tests.text.tiny_tokenizer import save_pipeline, save_tokenizer
 
@@ -158,8 +157,7 @@ def test_what_cannot_be_enforced_or_read_is_refused(folder):
 
 
 def test_llguidance_is_not_imported_until_it_is_needed():
-    code = "import sys, skerry.api.model; sys.exit('llguidance' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert "llguidance" not in modules_after("import skerry.api.model")
 
 
 class Walker:
@@ -283,7 +281,7 @@ with skerry.load(sys.argv[1], threads=1) as model:
 
 def test_the_longest_chain_of_references_needs_no_room_on_the_callers_stack(tmp_path):
     save_chat_model(tmp_path)
-    assert subprocess.check_output([sys.executable, "-c", ON_A_SMALL_STACK, tmp_path], text=True).strip()
+    assert python("-c", ON_A_SMALL_STACK, tmp_path).stdout.strip() in ("length", "stop")
 
 
 def test_json_may_be_compact_or_indented_but_not_padded_for_ever(walker):

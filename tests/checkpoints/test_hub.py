@@ -1,9 +1,6 @@
-import os
 import re
 import signal
 import struct
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -32,6 +29,8 @@ from tests.checkpoints.files import (
     tensor,
 )
 from tests.checkpoints.hub_server import REPOSITORY, Hub
+from tests.processes import modules_after, python, started
+from tests.waiting import PATIENCE
 
 TEXT = {
     "tokenizer.json": b'{"a": 1}',
@@ -89,10 +88,9 @@ def test_refused_config_stops_the_download(hub):
 def test_downloaded_model_opens_without_the_network_or_slow_imports(hub):
     open_checkpoint(REPOSITORY)
     hub.requests.clear()
-    program = f"import sys, skerry.checkpoints as c; c.open_checkpoint({REPOSITORY!r}); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    modules = modules_after(f"import skerry.checkpoints as c; c.open_checkpoint({REPOSITORY!r})")
     assert not hub.requests
-    assert not {"gguf", "filelock", "huggingface_hub.file_download"} & set(modules)
+    assert not {"gguf", "filelock", "huggingface_hub.file_download"} & modules
 
 
 @pytest.mark.parametrize("name", [SHARDS["b"], INDEX, "chat_template.jinja"])
@@ -219,9 +217,8 @@ def test_a_token_opens_a_private_model_and_goes_to_no_other_server(hub, monkeypa
 
 
 def test_hf_home_moves_the_downloads(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "HF_HUB_CACHE"}
     program = f"import skerry.checkpoints as c; print(c.open_checkpoint({REPOSITORY!r}).path)"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    done = python("-c", program, env={"HF_HUB_CACHE": None})
     assert Path(done.stdout.strip()) == tmp_path / "home/hub/models--org--model/snapshots" / ("a" * 40)
 
 
@@ -249,18 +246,12 @@ def test_what_names_no_model_on_the_hub_makes_no_request(hub, source):
 @pytest.mark.posix
 def test_ctrl_c_ends_a_stalled_download_and_the_rerun_completes_it(hub):
     hub.stall_on = SHARDS["b"]
-    program = (
-        "import signal, skerry.checkpoints as c; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        f"c.open_checkpoint({REPOSITORY!r})"
-    )
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as child:
-        try:
-            assert hub.stalled.wait(60)
-            child.send_signal(signal.SIGINT)
-            assert child.communicate(timeout=8)[0] == b""  # while the server still holds the connection open
-            assert child.returncode == -signal.SIGINT
-        finally:
-            child.kill()
+    program = f"import skerry.checkpoints as c; c.open_checkpoint({REPOSITORY!r})"
+    with started("-c", program, env={"HF_HUB_DOWNLOAD_TIMEOUT": 10 * PATIENCE}) as child:
+        assert hub.stalled.wait(PATIENCE)
+        child.send_signal(signal.SIGINT)
+        assert child.communicate(timeout=PATIENCE)[0] == ""  # while the server still holds the connection open
+        assert child.returncode == -signal.SIGINT
     hub.stall_on, hub.downloads = None, []
     assert contents(open_checkpoint(REPOSITORY)) == as_bytes(ARRAYS)
     assert hub.downloads == [SHARDS["b"]]

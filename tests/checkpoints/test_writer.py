@@ -1,7 +1,5 @@
 import shutil
 import signal
-import subprocess
-import sys
 import tracemalloc
 from dataclasses import replace
 
@@ -14,6 +12,7 @@ from skerry.checkpoints.gguf_writer import PlannedTensor, typed_metadata, write_
 from skerry.errors import SkerryError
 from skerry.formats import F32
 from tests.checkpoints.files import as_bytes, contents, key, raw_gguf, save_gguf, string
+from tests.processes import python
 
 ONES = PlannedTensor("w", F32, (2, 3), lambda: iter(np.ones((2, 3), np.float32)))
 
@@ -103,10 +102,8 @@ def test_file_that_appears_meanwhile_is_kept(tmp_path):
 )
 def test_failure_leaves_the_old_file_and_nothing_else(tmp_path, tensor, error):
     (tmp_path / "m.gguf").write_text("precious")
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
     with pytest.raises(error):
         write_gguf(tmp_path / "m.gguf", {}, [tensor], force=True)
-    signal.signal(signal.SIGINT, previous)
     assert ((tmp_path / "m.gguf").read_text(), names(tmp_path)) == ("precious", ["m.gguf"])
 
 
@@ -131,9 +128,10 @@ def test_second_writer_is_refused_and_the_first_finishes(tmp_path):
 
 def write_in_child(folder, before="pass", midway="pass"):
     program = f"""
-import os, resource, numpy as np
+import os, numpy as np
 from skerry.checkpoints.gguf_writer import PlannedTensor, write_gguf
 from skerry.formats import F32
+from tests.processes import cap
 import filelock
 def produce():
     yield np.ones(2**14, np.float32)
@@ -141,7 +139,7 @@ def produce():
 {before}
 write_gguf("m [1].gguf", {{}}, [PlannedTensor("w", F32, (2**14,), produce)], False)
 """
-    return subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, text=True).stderr
+    return python("-c", program, cwd=folder, check=False).stderr
 
 
 @pytest.mark.posix
@@ -154,7 +152,7 @@ def test_leftovers_of_a_killed_run_are_cleared(tmp_path):
 
 @pytest.mark.posix
 def test_running_out_of_room_midway(tmp_path):
-    errors = write_in_child(tmp_path, before="resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))")
+    errors = write_in_child(tmp_path, before="cap(FSIZE=4096)")
     assert "DestinationError: Cannot write m [1].gguf: File too large" in errors
     assert not names(tmp_path)
 

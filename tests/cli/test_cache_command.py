@@ -2,7 +2,7 @@ import pytest
 from filelock import FileLock
 
 import skerry
-from tests.cli.test_commands import invoke
+from tests.cli.support import invoke
 
 
 def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use_or_not_skerrys(tiny, tmp_path, monkeypatch):

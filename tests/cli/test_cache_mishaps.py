@@ -4,15 +4,15 @@ import ctypes
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
 import skerry
-from tests.cli.test_commands import GREEDY, command, invoke
+from tests.cli.support import GREEDY, invoke
 from tests.damage import cut_short, flip_a_bit, rot, swap_kind
+from tests.processes import cap, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits processes in Linux's ways")
 
@@ -32,10 +32,8 @@ def arguments(tiny, scheme):
 
 def run(tiny, cache, scheme="Q8_0", limit=None):
     # Under a limit on the size of files, Python would leave its own cached bytecode cut short.
-    environment = os.environ | {"SKERRY_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
-    return subprocess.run(
-        command(*arguments(tiny, scheme)), capture_output=True, text=True, env=environment, preexec_fn=limit
-    )
+    settings = {"SKERRY_CACHE": cache, "PYTHONDONTWRITEBYTECODE": 1}
+    return python("-m", "skerry", *arguments(tiny, scheme), env=settings, preexec_fn=limit, check=False)
 
 
 def obey_permissions():
@@ -45,9 +43,7 @@ def obey_permissions():
 
 
 def fill_the_disk():
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
+    cap(FSIZE=200)
 
 
 def contents(cache):
@@ -113,7 +109,7 @@ def test_a_cache_that_takes_nothing_serves_what_it_has_and_says_what_to_do(tiny,
 
 def test_what_a_killed_process_leaves_is_not_used_and_does_not_stay(tiny, first, cache):
     invoke("cache", "--clear", "models")
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, *arguments(tiny, "Q8_0")], capture_output=True)
+    killed = python("-c", KILLED_WHILE_WRITING, *arguments(tiny, "Q8_0"), check=False)
     assert killed.returncode == -9 and list(cache.glob("models/*/*.partial"))
     assert run(tiny, cache).stdout == first.answer
     assert sorted(path.suffix or path.name for path in cache.glob("models/*/*")) == [".gguf", "stamp"]

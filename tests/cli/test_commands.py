@@ -3,37 +3,14 @@ import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
-from typer.testing import CliRunner
 
 import skerry
-from skerry.cli.commands import app
 from skerry.progress import visible
-
-GREEDY = ["--max-tokens", "12", "--temperature", "0"]
-
-
-def command(*arguments):
-    return [sys.executable, "-X", "utf8", "-m", "skerry", *map(str, arguments)]
-
-
-def launch(*arguments, stdin=b""):
-    return subprocess.run(command(*arguments), input=stdin, capture_output=True)
-
-
-def invoke(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0
-    return result.stdout_bytes.decode().replace(os.linesep, "\n")
-
-
-def answer(model, *messages):
-    roles = ["user", "assistant"] * len(messages)
-    chat = [{"role": role, "content": content} for role, content in zip(roles, messages, strict=False)]
-    return model.chat(chat, max_tokens=12, temperature=0).text
+from tests.cli.support import GREEDY, answer, invoke, launch
+from tests.processes import python, started
+from tests.waiting import PATIENCE
 
 
 def test_run_prints_only_the_answer(tiny, model):
@@ -56,8 +33,7 @@ def test_stdin_is_one_prompt_with_a_dash_and_a_turn_a_line_without(tiny, model):
 
 def test_help_imports_no_numpy_and_running_imports_no_torch(tiny, model):
     def imported(*arguments):
-        environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-        done = subprocess.run(command(*arguments), capture_output=True, check=True, env=environment)
+        done = launch(*arguments, env={"PYTHONPROFILEIMPORTTIME": 1}, check=True)
         return {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
 
     assert imported("--help") & {"typer", "numpy"} == {"typer"}
@@ -111,28 +87,25 @@ def test_control_characters_cannot_reach_a_terminal():
 def test_a_closed_pipe_is_quiet(tiny):
     reader, writer = os.pipe()
     os.close(reader)
-    for arguments in (("run", tiny.folder, "Hi"), ("inspect", tiny.folder)):
-        assert subprocess.run(command(*arguments), stdout=writer, stderr=subprocess.PIPE).stderr == b""
+    for arguments in (("run", tiny.folder, "Hi", *GREEDY), ("inspect", tiny.folder)):
+        assert launch(*arguments, stdout=writer).stderr == b""
     os.close(writer)
 
 
 @pytest.mark.posix
 def test_ctrl_c_exits_with_130(tiny):
-    with subprocess.Popen(
-        command("bench", tiny.folder, "--prompt", 400, "--repeats", 10**5), stderr=subprocess.PIPE
-    ) as process:
+    with started("-m", "skerry", "bench", tiny.folder, "--prompt", 400, "--repeats", 10**5) as process:
         process.stderr.readline()
         process.send_signal(signal.SIGINT)
-        assert (process.communicate()[1], process.returncode) == (b"", 130)
+        assert (process.communicate()[1], process.returncode) == ("", 130)
 
 
 @pytest.mark.parametrize("leave", [b"\x04", b"/exit\r"])
 def test_interactive_chat_outlives_ctrl_c_and_errors_and_can_be_cleared(tiny, model, leave):
     pty = pytest.importorskip("pty")
     keyboard, terminal = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    streams = {"stdin": terminal, "stderr": terminal, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command("run", tiny.folder, *GREEDY), env=environment, **streams) as process:
+    settings, streams = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": 1}, {"stdin": terminal, "stderr": terminal}
+    with started("-m", "skerry", "run", tiny.folder, *GREEDY, env=settings, encoding=None, **streams) as process:
         os.close(terminal)
         try:
             typed = (
@@ -153,7 +126,7 @@ def test_interactive_chat_outlives_ctrl_c_and_errors_and_can_be_cleared(tiny, mo
                     shown += os.read(keyboard, 4096)
                 screen += shown
                 os.write(keyboard, keys)
-            output = process.communicate(timeout=60)[0].decode()
+            output = process.communicate(timeout=PATIENCE)[0].decode()
         finally:
             os.close(keyboard)
     first = answer(model, "Hi")
@@ -167,10 +140,10 @@ def test_interactive_chat_outlives_ctrl_c_and_errors_and_can_be_cleared(tiny, mo
 def test_unread_stdin_is_noted_and_never_waited_for(tiny, waiting):
     reader, writer = os.pipe()
     os.write(writer, waiting)
-    done = subprocess.run(command("run", tiny.folder, "Hi", *GREEDY), stdin=reader, capture_output=True, timeout=60)
+    done = python("-m", "skerry", "run", tiny.folder, "Hi", *GREEDY, stdin=reader, timeout=PATIENCE)
     os.close(writer)
     with os.fdopen(reader, "rb") as pipe:
-        assert (done.returncode, b"not read" in done.stderr, pipe.read()) == (0, bool(waiting), waiting)
+        assert ("not read" in done.stderr, pipe.read()) == (bool(waiting), waiting)
 
 
 def test_mistakes_are_found_before_quantizing(tiny, tmp_path, monkeypatch):

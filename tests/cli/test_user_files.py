@@ -8,7 +8,7 @@ import pytest
 import skerry
 from skerry.user_files import passages, read_text
 from tests.api.tiny_chat import TEMPLATE
-from tests.cli.test_commands import GREEDY, answer, invoke, launch
+from tests.cli.support import GREEDY, answer, invoke, launch
 
 TEXT = "Café au lait.\n\nA second line, with a space after it. \n"
 

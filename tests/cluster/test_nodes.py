@@ -20,9 +20,9 @@ from benchmarks.cluster.nodes import LoopbackCluster
 from skerry import SkerryError
 from skerry.api.sources import open_model
 from skerry.server.limits import Limits
+from tests import waiting
 from tests.api.tiny_chat import save_chat_model
 from tests.models.variants.hybrid import HYBRID
-from tests.server import harness
 from tests.server.harness import Served
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux")
@@ -31,7 +31,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 PROMPTS = [[token, 2 * token, 9] * (9 * token) for token in range(1, 7)]
 
-until = partial(harness.until, nap=0.05, seconds=150)
+until = partial(waiting.until, nap=0.05)
 
 
 @pytest.fixture(scope="module")

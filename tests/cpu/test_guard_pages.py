@@ -1,17 +1,14 @@
 """Runs a sample of the tests between guard pages, in another process, since a fault ends it. See `tests.cpu.guard`."""
 
-import os
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from skerry.backends.cpu.vector import runnable
+from tests.processes import ROOT, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guards use Linux's calls")
-ROOT = Path(__file__).parents[2]
 
 OVERRUNS = """
 import os, sys
@@ -51,9 +48,7 @@ for place in ("array", "row", "stack", "workspace", "freed"):
 
 
 def run(*arguments):
-    environment = os.environ | {"SKERRY_TEST_SEEDS": "2:3", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    command = [sys.executable, "-X", "faulthandler", *arguments]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    return python("-X", "faulthandler", *arguments, cwd=ROOT, env={"SKERRY_TEST_SEEDS": "2:3"}, check=False)
 
 
 def test_one_byte_too_far_is_caught_and_the_kernel_is_named(tmp_path):

@@ -3,7 +3,6 @@ import gc
 import itertools
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from skerry.backends.cpu.kernels.scheduling import Stage
 from skerry.backends.cpu.team import Team
 from skerry.backends.cpu.vector import best_instruction_set, compile_kernel, i64
+from tests.waiting import until
 
 
 def add_neighbour(k):
@@ -59,7 +59,7 @@ def test_ctrl_c_at_any_point_of_a_run_leaves_the_team_whole():
             raise KeyboardInterrupt
 
     for point in itertools.count():
-        assert falls_asleep(team._followers)
+        await_sleep(team._followers)
         try:
             sys.setprofile(functools.partial(interrupt, point, itertools.count()))
             team.run(0, 0)
@@ -72,11 +72,8 @@ def test_ctrl_c_at_any_point_of_a_run_leaves_the_team_whole():
     assert counts[0] == point > 3
 
 
-def falls_asleep(followers):
-    deadline = time.monotonic() + 60
-    while not all(follower.asleep for follower in followers) and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return all(follower.asleep for follower in followers)
+def await_sleep(followers):
+    until(lambda: all(follower.asleep for follower in followers), nap=0.001)
 
 
 def test_an_idle_team_sleeps_and_a_dropped_one_ends():
@@ -87,6 +84,6 @@ def test_an_idle_team_sleeps_and_a_dropped_one_ends():
     while any(follower.asleep for follower in followers):
         team.run_kernel(compile_kernel(isa, add_neighbour), np.full(130, 64), 64)
     assert len(followers) == 2
-    assert falls_asleep(followers)
+    await_sleep(followers)
     del team
     assert not any(follower.is_alive() for follower in followers)

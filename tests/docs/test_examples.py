@@ -11,8 +11,9 @@ import pytest
 import typer
 
 from skerry.cli.commands import app
-from tests.docs.pages import PAGES, ROOT
+from tests.docs.pages import PAGES
 from tests.docs.workbench import Workbench
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the manual's commands are for a POSIX shell")
 

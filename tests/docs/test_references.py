@@ -7,7 +7,8 @@ import pytest
 import typer
 
 from skerry.cli.commands import app
-from tests.docs.pages import PAGES, ROOT, Page
+from tests.docs.pages import PAGES, Page
+from tests.processes import ROOT
 
 
 def links(page):

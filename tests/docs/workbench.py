@@ -3,12 +3,11 @@
 import os
 import re
 import socket
-import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.docs.pages import ROOT
+from tests.processes import environment, run, started
 
 # A folder by a hub id's name is taken in place of the hub's, so nothing is downloaded.
 FOLDERS = (
@@ -26,9 +25,9 @@ class Workbench(ExitStack):
     def __init__(self, page, place, stand_ins):
         super().__init__()
         self.place, self.port = place, _free_port()
-        self.environment = os.environ | {
+        self.settings = {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT), str(place)])),
+            "PYTHONPATH": f"{environment()['PYTHONPATH']}{os.pathsep}{place}",
             "SKERRY_API_KEY": "",
             "HF_HUB_OFFLINE": "1",
             "no_proxy": "*",
@@ -53,21 +52,16 @@ class Workbench(ExitStack):
     def python(self, program):
         self._run(sys.executable, "-c", program)
 
-    def _run(self, *arguments):
+    def _run(self, program, *arguments):
         """A chat gets one line from its user."""
         arguments = [argument.replace(f":{USUAL_PORT}", f":{self.port}") for argument in arguments]
-        done = subprocess.run(
-            arguments, cwd=self.place, env=self.environment, input="Hello\n", capture_output=True, encoding="utf-8"
-        )
-        assert done.returncode == 0, f"{arguments[-1]}\n{done.stderr[-3000:]}"
+        run(program, *arguments, cwd=self.place, env=self.settings, input="Hello\n")
 
     def _serve(self, command):
         """The server stays up for the rest of the page, in place of any earlier one."""
         self.close()
-        shell = ["bash", "-c", f"exec {command} --port {self.port}"]
-        server = subprocess.Popen(shell, cwd=self.place, env=self.environment, stderr=subprocess.PIPE, encoding="utf-8")
-        self.enter_context(server)
-        self.callback(server.kill)
+        shell = started("-c", f"exec {command} --port {self.port}", program="bash", cwd=self.place, env=self.settings)
+        server = self.enter_context(shell)
         assert any(line.startswith("Serving") for line in server.stderr), command
 
     def _path(self, name):

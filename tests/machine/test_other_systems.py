@@ -6,7 +6,6 @@ import mmap
 import os
 import re
 import socket
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -24,6 +23,7 @@ from skerry.executor import Chunk
 from skerry.server.address import listen
 from tests.api.tiny_chat import save_chat_model
 from tests.models.running import LIMITS, load
+from tests.processes import python
 
 LINUX_ONLY = {
     os: "sched_getaffinity sched_setaffinity posix_fadvise POSIX_FADV_WILLNEED POSIX_FADV_DONTNEED O_DIRECT",
@@ -108,8 +108,8 @@ def test_a_model_is_quantized_pooled_and_cached_without_linuxs_calls(folder, tmp
 
 
 def test_a_pipe_gets_utf_8_whatever_the_code_page(tmp_path):
-    command = [sys.executable, "-m", "skerry", "inspect", tmp_path / "日本.gguf"]
-    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    arguments = ["-m", "skerry", "inspect", tmp_path / "日本.gguf"]
+    done = python(*arguments, env={"PYTHONIOENCODING": "cp1252", "PYTHONUTF8": 0}, encoding=None, check=False)
     assert "日本.gguf".encode() in done.stderr and b"\r" not in done.stderr
 
 

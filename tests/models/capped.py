@@ -14,6 +14,7 @@ import skerry
 from skerry.checkpoints import open_checkpoint, read_json
 from skerry.cli import main
 from skerry.models import build_model, check_config
+from tests.processes import cap
 
 LARGE = (2**32 - 1, 2**31 - 1, 2**24, 65536, 4096, 2048, 1024, 512, 256, 128, 64, 16)  # every limit is among them
 
@@ -96,11 +97,8 @@ def try_hostile(path):
 
 
 if __name__ == "__main__":
-    import resource  # which Windows lacks, and tests there import this module too
-
     seconds, action, *paths = sys.argv[1:]
-    resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
-    resource.setrlimit(resource.RLIMIT_CPU, (int(seconds), int(seconds)))
+    cap(AS=2 << 30, CPU=int(seconds))
     for path in map(Path, paths):
         print(path, flush=True)
         (try_hostile if action == "refuse" else try_folder if path.is_dir() else try_gguf)(path)

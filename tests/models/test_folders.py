@@ -1,7 +1,5 @@
 """The ways in which Hugging Face folders spell the same model."""
 
-import subprocess
-import sys
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,6 +20,7 @@ from tests.models.editing import ABSENT, edited
 from tests.models.running import TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants import VARIANTS
 from tests.models.variants.llama import LLAMA3, YARN
+from tests.processes import modules_after
 from tests.tiny import load_reference, reference_logits, save_tiny
 
 
@@ -198,10 +197,8 @@ def test_good_configs_pass_the_check_before_a_download(tiny):
 
 def test_building_imports_nothing_slow(tiny):
     script = """
-import sys
 from skerry.checkpoints import open_checkpoint
 from skerry.models import build_model
 build_model(open_checkpoint(sys.argv[1]))
-print(sorted({"torch", "transformers", "gguf"} & set(sys.modules)))
 """
-    assert subprocess.check_output([sys.executable, "-c", script, tiny("granite").folder], text=True).strip() == "[]"
+    assert not {"torch", "transformers", "gguf"} & modules_after(script, tiny("granite").folder)

@@ -1,46 +1,19 @@
 """GGUF files from llama.cpp's converter, from the gguf package, and from a model's own description of itself."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import gguf
 import numpy as np
 import pytest
 import torch
 
+from tests.llama_cpp import convert, llama_cpp_logits
 from tests.models.editing import edited, export, exported_tensors, write_plain_gguf
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants import CONVERTIBLE, IN_LLAMA_CPP, VARIANTS
 from tests.models.variants.llama import VARIANTS as LLAMAS
 from tests.quantizing import quantize_fast
 
-# One process for all, because the converter is slow to start. Tiny models have no tokenizer for it to write.
-CONVERT = """
-import json, sys
-from pathlib import Path
-source, out, *jobs = sys.argv[1:]
-sys.path.insert(0, source)
-import convert_hf_to_gguf
-from conversion import get_model_class
-for index, job in enumerate(jobs):
-    folder, *flags = job.splitlines()
-    with open(f"{folder}/config.json") as config:
-        converter = get_model_class(json.load(config)["architectures"][0])
-    converter.set_vocab = converter._set_vocab_none
-    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{out}/{index}.gguf", *flags]
-    sys.argv += ["--no-mtp"] if getattr(converter, "supports_mtp_export", False) else []
-    convert_hf_to_gguf.main()
-"""
-
-
 FUSED = dict.fromkeys(("llama-biases", "kimi-linear-all-sparse", "qwen3-next"), "--fuse-qkv")
 FUSED["qwen3.5"] = "--fuse-gate-up-exps"
-
-
-def convert(llama_cpp, folders, out):
-    """A folder may be followed by the converter's flags, a line each."""
-    subprocess.run([sys.executable, "-B", "-c", CONVERT, llama_cpp / "src", out, *folders], check=True)
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +59,11 @@ def test_exports_what_llama_cpp_converts(tiny, converted, variant):
 
 @pytest.mark.parametrize("variant", IN_LLAMA_CPP)
 def test_llama_cpp_runs_what_skerry_wrote(tiny, llama_cpp, tmp_path, variant):
-    """Neither side rounds its cache here. llama.cpp runs in a process of its own, because it aborts on a bad file."""
+    """Neither side rounds its cache here."""
     path = quantize_fast(load(tiny(variant).folder), tmp_path / "model.gguf", "F32").path
-    script = Path(__file__).with_name("llama_cpp_logits.py")
-    logits = subprocess.check_output([sys.executable, "-S", script, llama_cpp / "bin", path, *map(str, TOKENS)])
     with torch.no_grad():
         expected = tiny(variant).reference(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
-    assert_same_logits(np.frombuffer(logits, np.float32).reshape(expected.shape), expected)
+    assert_same_logits(llama_cpp_logits(llama_cpp, path, TOKENS), expected)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -15,10 +15,10 @@ from skerry.executor import Chunk
 from skerry.layers.decoder import Decoder
 from skerry.planning import plan_formats
 from skerry.rules import SCHEMES
+from tests.llama_cpp import llama_quantize_types
 from tests.models.editing import ABSENT, edited, exported_tensors, write_plain_gguf
 from tests.models.running import PAGES, PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.hybrid import HYBRID
-from tests.quantization.test_rules import llama_quantize_types
 from tests.quantizing import quantize_fast
 from tests.tiny import load_reference, save_tiny
 

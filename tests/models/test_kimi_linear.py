@@ -2,9 +2,6 @@
 
 import base64
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,10 +10,10 @@ import pytest
 import skerry
 from skerry.planning import plan_formats
 from skerry.rules import SCHEMES
+from tests.llama_cpp import llama_cpp_logits, llama_quantize_types
 from tests.models.editing import ABSENT, edited
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.kimi import KIMI, PUBLISHED, TABLE
-from tests.quantization.test_rules import llama_quantize_types
 from tests.tiny import reference_logits, save_tiny
 
 
@@ -92,9 +89,8 @@ def test_mixes_differ_from_llama_quantize_only_by_its_own_rules(wide, llama_cpp,
 @pytest.mark.parametrize("scheme", ["Q4_K_M", "Q6_K"])
 def test_llama_cpp_runs_the_quantized_file(wide, llama_cpp, tmp_path, make_executor, scheme):
     path = skerry.quantize(wide[0], tmp_path / "model.gguf", scheme=scheme, effort="fast", progress=False).path
-    ours, script = make_executor(load(path).decoder).run([PROMPT]), Path(__file__).with_name("llama_cpp_logits.py")
-    output = subprocess.check_output([sys.executable, "-S", script, llama_cpp / "bin", path, *map(str, TOKENS)])
-    assert np.std(np.frombuffer(output, np.float32).reshape(ours.shape) - ours) < 0.1  # each rounds its activations
+    ours = make_executor(load(path).decoder).run([PROMPT])
+    assert np.std(llama_cpp_logits(llama_cpp, path, TOKENS) - ours) < 0.1  # each rounds its activations
     assert np.corrcoef(ours.ravel(), reference_logits(wide[1], TOKENS).ravel())[0, 1] > 0.9
 
 

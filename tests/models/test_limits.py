@@ -4,9 +4,7 @@ import json
 import os
 import shutil
 import struct
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import transformers
@@ -17,16 +15,13 @@ from tests.checkpoints.files import INDEX, key, raw_gguf, raw_safetensors, save_
 from tests.models.editing import export
 from tests.models.running import load
 from tests.models.variants import VARIANTS
+from tests.processes import FEW_THREADS, python
 
 needs_caps = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space")
 
 
 def run_capped(seconds, action, paths):
-    command = [sys.executable, Path(__file__).with_name("capped.py"), str(seconds), action, *paths]
-    one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each has address space of its own
-    done = subprocess.run(command, capture_output=True, text=True, env=one_thread)
-    assert done.returncode == 0, done.stdout[-200:] + done.stderr[-3000:]
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in python("-m", "tests.models.capped", seconds, action, *paths, env=FEW_THREADS).stderr
 
 
 @needs_caps

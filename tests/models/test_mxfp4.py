@@ -6,10 +6,9 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from skerry.planning import plan_formats
+from tests.llama_cpp import convert, llama_quantize_types
 from tests.models.editing import edited
 from tests.models.running import PROMPT, TOKENS, assert_same_logits, load, torch_logits
-from tests.models.test_gguf import convert
-from tests.quantization.test_rules import llama_quantize_types
 from tests.quantizing import quantize_fast
 from tests.tiny import load_reference, reference_logits
 

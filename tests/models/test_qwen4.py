@@ -1,7 +1,6 @@
 """What is particular to residual streams and n-gram tables. Their variants also take every test of a forward pass."""
 
 import json
-import subprocess
 import sys
 import tracemalloc
 from contextlib import closing
@@ -25,10 +24,11 @@ from skerry.ops import NgramTable
 from skerry.planning import plan_formats
 from skerry.planning.placement import Device, Hardware, plan_limits, plan_placement
 from skerry.rules import SCHEMES
+from tests.llama_cpp import llama_quantize_types
 from tests.models.editing import ABSENT, edited, exported_tensors, write_plain_gguf
 from tests.models.running import LIMITS, PAGES, PROMPT, TOKENS, assert_same_logits, load, torch_logits
 from tests.models.variants.qwen4 import END_OF_TEXT, QWEN4
-from tests.quantization.test_rules import llama_quantize_types
+from tests.processes import python
 from tests.quantizing import quantize_fast
 from tests.tiny import load_reference, reference_logits, save_tiny
 
@@ -186,7 +186,7 @@ def with_sparse_table(source, target, rows):
 RUN_RANDOM_TOKENS = """
 import random, sys, skerry
 random.seed(0)
-with skerry.load(sys.argv[1]) as model:
+with skerry.load(sys.argv[1], threads=2) as model:
     for _ in range(10):
         model.logits(random.choices(range(331), k=500))
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
@@ -197,7 +197,7 @@ with skerry.load(sys.argv[1]) as model:
 def test_a_table_of_20_gib_stays_in_its_file(tiny, tmp_path):
     folder = with_sparse_table(tiny("qwen4-exp").folder, tmp_path, (20 << 30) // 64)
     try:
-        peak_kib = int(subprocess.check_output([sys.executable, "-c", RUN_RANDOM_TOKENS, folder]))
+        peak_kib = int(python("-c", RUN_RANDOM_TOKENS, folder).stdout)
         hardware = Hardware(Device("cpu", "cpu", 1 << 30))
         limits, shown = plan_limits(plan_placement(load(folder).decoder, hardware)), inspect(folder)
     finally:

@@ -1,9 +1,5 @@
 """Devices as `skerry.load` and the command line take them."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -12,6 +8,7 @@ import skerry
 from skerry import SkerryError
 from skerry.api.inspection import inspect
 from tests.models.running import TOKENS
+from tests.processes import modules_after
 
 GREEDY = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
 
@@ -63,9 +60,8 @@ def test_a_device_that_only_a_rule_names_must_be_there_too(tiny, tmp_path):
 
 
 def test_without_a_card_auto_imports_no_torch(tiny):
-    code = "import skerry, sys; skerry.load(sys.argv[1], threads=1).logits([1]); sys.exit('torch' in sys.modules)"
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
-    subprocess.run([sys.executable, "-c", code, tiny("granite").folder], env=environment, check=True)
+    program = "import skerry; skerry.load(sys.argv[1], threads=1).logits([1])"
+    assert "torch" not in modules_after(program, tiny("granite").folder, env={"CUDA_VISIBLE_DEVICES": -1})
 
 
 def test_a_card_with_no_room_is_not_left_in_silence(tiny, capsys):

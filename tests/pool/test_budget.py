@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 from contextlib import closing
 
@@ -16,6 +15,7 @@ from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.cpu.footprint import step_bytes_per_token
 from tests.layouts.make_fixtures import FIXTURES
 from tests.models.running import LIMITS, TOKENS, load
+from tests.processes import python
 from tests.tiny import save_tiny
 
 OPTIONS = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
@@ -53,8 +53,7 @@ def test_the_setting_that_a_refusal_names_works_and_bounds_the_process(large):
     assert re.search(r"MiB for its weights even with its experts read from the file .* 100.0 MiB of memory", message)
     memory, prompts = suggested("--memory", message), [TOKENS, TOKENS[:3], TOKENS[::-1]]
     given = json.dumps([str(large), memory, prompts, OPTIONS])
-    child = subprocess.run([sys.executable, "-c", CHILD], input=given, stdout=subprocess.PIPE, text=True, check=True)
-    tokens, status = json.loads(child.stdout)
+    tokens, status = json.loads(python("-c", CHILD, input=given).stdout)
     assert int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024 < int(memory.removesuffix("MiB")) < 260
     with skerry.load(large, threads=1) as whole:
         assert tokens == [answer.tokens for answer in whole.generate_batch(prompts, **OPTIONS)]

@@ -4,8 +4,6 @@ import gc
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -23,6 +21,7 @@ from skerry.backends.cpu.team import Team
 from skerry.executor import Chunk
 from tests.models.running import LIMITS, PROMPT, load
 from tests.pool.test_same_bits import least
+from tests.processes import python
 
 TOKEN = Chunk([7], 0, [0], 1)
 
@@ -83,7 +82,7 @@ executor.CpuExecutor.__init__ = lambda *arguments, **_: start(*arguments, pool_b
 model = skerry.load(sys.argv[1], threads=1)
 model.generate([1], max_tokens=1)
 """
-    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)
+    done = python("-c", script, folder)
     assert done.stdout == "length\n", done.stderr
 
 

@@ -1,4 +1,4 @@
-"""Opening and altering the files that these tests quantize and write."""
+"""Altering and reading the files that these tests quantize and write."""
 
 import shutil
 
@@ -6,11 +6,6 @@ import gguf
 import numpy as np
 
 from skerry.checkpoints import open_checkpoint
-from skerry.models import build_model
-
-
-def open_model(path):
-    return build_model(open_checkpoint(path))
 
 
 def copy_with_value(folder, copy, name, value):

@@ -1,8 +1,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +8,9 @@ import pytest
 
 from skerry.errors import SkerryError
 from skerry.quantization import cached_quantization, keeping
-from tests.quantization.models import copy_with_value, open_model
+from tests.models.running import load
+from tests.processes import python, started
+from tests.quantization.models import copy_with_value
 
 SCRIPT = """
 import sys
@@ -29,18 +29,16 @@ def cache(tmp_path, monkeypatch):
 
 
 def entry(source, scheme="Q8_0"):
-    return cached_quantization(open_model(source), scheme, progress=False)
+    return cached_quantization(load(source), scheme, progress=False)
 
 
 def test_two_processes_fill_it_once_and_a_hit_imports_little(dense):
-    def start():
-        command = [sys.executable, "-c", SCRIPT, dense]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-    outputs = [process.communicate() for process in (start(), start())]
+    with started("-c", SCRIPT, dense) as first, started("-c", SCRIPT, dense) as second:
+        outputs = [first.communicate(), second.communicate()]
     assert sum("Quantizing" in stderr for _, stderr in outputs) == 1
     assert {stdout.splitlines()[0] for stdout, _ in outputs} == {str(entry(dense))}
-    assert start().communicate() == (f"{entry(dense)}\n[]\n", "")
+    hit = python("-c", SCRIPT, dense)
+    assert (hit.stdout, hit.stderr) == (f"{entry(dense)}\n[]\n", "")
 
 
 def test_each_scheme_has_one_entry_however_it_is_spelt(dense):
@@ -57,7 +55,7 @@ def test_a_change_to_any_input_supersedes_the_entry(dense, tmp_path, cache, monk
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
     seen.append(entry(folder))
-    assert open_model(seen[-1]).decoder.head.norm.epsilon == 0.5
+    assert load(seen[-1]).decoder.head.norm.epsilon == 0.5
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     seen.append(entry(folder))
     before = (folder / "model.safetensors").stat()
@@ -76,7 +74,7 @@ def test_a_new_revision_from_the_hub_supersedes_the_old(dense, tmp_path, cache):
     snapshots = tmp_path / "models--org--Tiny-1B/snapshots"
     entries = [entry(shutil.copytree(dense, snapshots / revision)) for revision in ("0a1b", "2c3d")]
     assert list(cache.rglob("*.gguf")) == entries[1:]
-    assert open_model(entries[1]).checkpoint.metadata["general.name"] == "Tiny-1B"
+    assert load(entries[1]).checkpoint.metadata["general.name"] == "Tiny-1B"
 
 
 @pytest.mark.parametrize("damage", [lambda whole: whole[:-9], lambda whole: whole[:-9] + b"overwrite"])

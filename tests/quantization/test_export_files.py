@@ -2,7 +2,6 @@
 
 import gc
 import shutil
-import subprocess
 import sys
 from collections import namedtuple
 
@@ -17,6 +16,7 @@ from skerry.errors import SkerryError
 from skerry.formats import FORMATS
 from skerry.layers.rebuilding import with_weights
 from skerry.quantization.exports import Recipe, checked_request
+from tests.llama_cpp import assert_llama_bench_runs
 from tests.models.running import assert_same_logits, load
 from tests.models.variants.hybrid import HYBRID
 from tests.quantization.exporting import assert_holds, export, logits, output_for
@@ -156,8 +156,7 @@ def test_any_name_will_do(dense, tmp_path, options):
 def test_llama_cpp_runs_split_files(mixture, llama_cpp, tmp_path):
     export(mixture, tmp_path / "m.gguf", "Q8_0", split_size="1MB")
     first, _, *_ = sorted(tmp_path.iterdir())
-    command = [llama_cpp / "bin/llama-bench", "-m", first, "-p", "8", "-n", "2", "-r", "1", "-t", "1"]
-    assert "tg2" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert_llama_bench_runs(llama_cpp, first)
 
 
 def test_a_weight_rounded_in_the_files_column_order_runs_and_is_written_as_it_is(tmp_path):

@@ -1,5 +1,3 @@
-import subprocess
-
 import numpy as np
 import pytest
 import torch
@@ -7,8 +5,9 @@ import torch
 import skerry
 from skerry import SkerryError
 from skerry.quantization.calibration.importance_matrix import read_importance
+from tests.models.running import load
+from tests.processes import run
 from tests.quantization.importance_files import ENTRIES, QUERY, UP, WEIGHTS, legacy_bytes, write_gguf
-from tests.quantization.models import open_model
 from tests.text.tiny_tokenizer import save_tokenizer
 from tests.tiny import save_tiny
 
@@ -71,14 +70,13 @@ def test_llama_cpps_files_give_the_inputs_that_transformers_sees(llama_cpp, tmp_
     text = "The quick brown fox jumps over the lazy dog, and then does it all again. " * 4
     (tmp_path / "text").write_text(text)
     options = ["-m", "model.gguf", "-f", "text", "-o", "out", "--output-format", form, "-c", "64", "-b", "64"]
-    command = [llama_cpp / "bin/llama-imatrix", *options, "--chunks", "1", "-t", "1", "--no-ppl"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    run(llama_cpp / "bin/llama-imatrix", *options, "--chunks", 1, "-t", 1, "--no-ppl", cwd=tmp_path)
 
     inputs = []
     reference.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0]))
     with torch.no_grad():
         reference(torch.tensor([tokenizer.encode(text).ids[:64]]))
-    found = read_importance(tmp_path / "out", open_model(tmp_path / "model").decoder.weights)
+    found = read_importance(tmp_path / "out", load(tmp_path / "model").decoder.weights)
     by_name = {weight.gguf_name: means for weight, means in found.items()}
     np.testing.assert_allclose(by_name["blk.0.attn_output.weight"], inputs[0].square().mean(0), rtol=0.02)
     assert by_name["blk.1.ffn_up_exps.weight"].shape == (

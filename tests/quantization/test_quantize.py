@@ -1,7 +1,6 @@
 import re
 import shutil
 import signal
-import subprocess
 import threading
 
 import gguf
@@ -14,12 +13,14 @@ from skerry.formats import GGUF_FORMATS
 from skerry.quantization.exports.gguf_metadata import recipe_metadata
 from skerry.quantization.rounding import pieces
 from skerry.rules import SCHEMES
-from tests.quantization.models import copy_with_value, open_model
+from tests.llama_cpp import assert_llama_bench_runs
+from tests.models.running import load
+from tests.quantization.models import copy_with_value
 from tests.quantizing import quantize_fast
 
 
 def quantize(source, out, scheme="Q4_K_M", **options):
-    return quantize_fast(open_model(source), out, scheme, **options)
+    return quantize_fast(load(source), out, scheme, **options)
 
 
 @pytest.fixture(params=["dense", "mixture"])
@@ -29,7 +30,7 @@ def folder(request):
 
 def test_the_file_holds_the_model(folder, tmp_path):
     summary = quantize(folder, tmp_path / "modèle 1.gguf", "q4_k")
-    reader, model = gguf.GGUFReader(summary.path), open_model(folder)
+    reader, model = gguf.GGUFReader(summary.path), load(folder)
     written = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     assert len(written) == sum(summary.formats.values()) == len(model.decoder.weights)
     for weight in model.decoder.weights:
@@ -63,7 +64,7 @@ def test_weights_that_a_folder_holds_otherwise_are_rounded_as_their_gguf_forms(t
 
 
 def test_descriptive_metadata_is_kept(dense, tmp_path):
-    plain = open_model(quantize(dense, tmp_path / "plain.gguf", "Q8_0").path).checkpoint
+    plain = load(quantize(dense, tmp_path / "plain.gguf", "Q8_0").path).checkpoint
     dropped = ("quantize.imatrix.file", "general.quantized_by", "general.uuid")
     added = dict.fromkeys(("general.license", *dropped), gguf.GGUFValue("é", gguf.GGUFValueType.STRING))
     tensors = [PlannedTensor(t.name, t.format, t.shape, lambda t=t: iter([t.read()])) for t in plain.tensors.values()]
@@ -75,7 +76,7 @@ def test_descriptive_metadata_is_kept(dense, tmp_path):
 
 
 def test_every_scheme_and_mix_has_a_file_type_that_llama_cpp_knows(dense):
-    table = open_model(dense).decoder.embed.table
+    table = load(dense).decoder.embed.table
     headers = {name: recipe_metadata({}, name, {}) for name in SCHEMES}
     headers |= {name: recipe_metadata({table: format}, None, {}) for name, format in GGUF_FORMATS.items()}
     for name, header in headers.items():
@@ -155,7 +156,4 @@ def test_an_interrupt_leaves_no_file_and_no_thread(dense, tmp_path, monkeypatch)
 @pytest.mark.parametrize("scheme", ["Q2_K", "Q4_K_M", "IQ4_XS"])
 def test_llama_cpp_runs_the_file(folder, scheme, llama_cpp, tmp_path):
     out = quantize(folder, tmp_path / "out.gguf", scheme).path
-    command = [llama_cpp / "bin/llama-bench", "-m", out, "-p", "8", "-n", "2", "-r", "1", "-t", "1"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "tg2" in result.stdout
+    assert_llama_bench_runs(llama_cpp, out)

@@ -1,22 +1,19 @@
-import re
-import struct
-import subprocess
-
 import pytest
 
 from skerry.errors import SkerryError
 from skerry.formats import F16, F32
 from skerry.planning import plan_formats
 from skerry.rules import SCHEMES, Match, Rule, deciding_rule, scheme_named
+from tests.llama_cpp import llama_quantize_types
+from tests.models.running import load
 from tests.models.variants import VARIANTS
-from tests.quantization.models import open_model
 from tests.quantizing import quantize_fast
 from tests.tiny import save_tiny
 
 
 def test_every_condition_of_a_match_must_hold(dense):
     def names(**conditions):
-        return {weight.name for weight in open_model(dense).decoder.weights if Match(**conditions).holds_for(weight)}
+        return {weight.name for weight in load(dense).decoder.weights if Match(**conditions).holds_for(weight)}
 
     assert names(name="*embed_tokens*") == names(role="embedding") == {"model.embed_tokens.weight"}
     assert names(role="mlp", layers=range(1, 2), regex="(up|down)_") == {
@@ -28,7 +25,7 @@ def test_every_condition_of_a_match_must_hold(dense):
 
 def test_the_first_rule_that_gives_a_setting_wins(dense):
     rules = [Rule(Match()), Rule(Match(role="head"), F32), Rule(Match(), F16), Rule(Match(), F32)]
-    assert deciding_rule(rules, open_model(dense).decoder.embed.table, "format") is rules[2]
+    assert deciding_rule(rules, load(dense).decoder.embed.table, "format") is rules[2]
 
 
 def test_schemes_are_found_in_any_case_and_misspellings_get_the_nearest():
@@ -38,23 +35,12 @@ def test_schemes_are_found_in_any_case_and_misspellings_get_the_nearest():
 
 
 def test_without_a_scheme_weights_stay_as_they_are(dense):
-    assert {format.name for format in plan_formats(open_model(dense), None).values()} == {"BF16"}
+    assert {format.name for format in plan_formats(load(dense), None).values()} == {"BF16"}
 
 
 def test_small_and_sensitive_weights_stay_float32(mixture):
-    plan = plan_formats(open_model(mixture), "Q2_K")
+    plan = plan_formats(load(mixture), "Q2_K")
     assert {weight.role for weight, format in plan.items() if format is F32} == {"norm", "router"}
-
-
-def llama_quantize_types(llama_cpp, path, scheme):
-    options = ["--dry-run"]
-    if scheme == "IQ3_XXS":  # which cannot be written without an importance matrix, and is planned otherwise with one
-        path.with_suffix(".dat").write_bytes(struct.pack("<ii1siif", 1, 1, b"x", 1, 1, 1.0))
-        options += ["--imatrix", path.with_suffix(".dat")]
-    command = [llama_cpp / "bin/llama-quantize", *options, path, scheme]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    lines = re.findall(r"\] (\S+) +- \[.*?\], type = +(\w+), size = [^(\n]*(?:\((\w+)\))?", log)
-    return {name: (new or old).upper() for name, old, new in lines}
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
@@ -74,7 +60,7 @@ for variant in ("qwen2", "qwen2-moe", "qwen3", "qwen3-moe", "mixtral", "olmoe", 
 def test_mixes_give_the_types_that_llama_quantize_does(shape, llama_cpp, tmp_path):
     architecture, config = SHAPES[shape]
     save_tiny(tmp_path, architecture, dtype="bfloat16", **config)
-    model = open_model(tmp_path)
+    model = load(tmp_path)
     source = quantize_fast(model, tmp_path / "source.gguf", "BF16").path
     for scheme in SCHEMES:
         planned = {weight.gguf_name: format.name for weight, format in plan_formats(model, scheme).items()}

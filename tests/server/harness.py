@@ -3,7 +3,6 @@
 import json
 import socket
 import threading
-import time
 from collections import deque
 from contextlib import contextmanager
 
@@ -16,6 +15,7 @@ from skerry.server.address import listen, url_of
 from skerry.server.app import Service
 from skerry.server.running import Server
 from tests.api.tiny_chat import END
+from tests.waiting import PATIENCE, until
 
 HI = [{"role": "user", "content": "Hi"}]
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -64,7 +64,7 @@ class Puppet:
     def holding(self):
         """No step ends inside the block. Yields an event that is set when one has begun."""
         begun, released = threading.Event(), threading.Event()
-        self.before_step = lambda _: (begun.set(), released.wait(30))
+        self.before_step = lambda _: (begun.set(), released.wait(PATIENCE))
         try:
             yield begun
         finally:
@@ -82,9 +82,14 @@ class Served:
         self.server = Server(self.service, self.listener, key)
         self.thread = threading.Thread(target=self.server.run, daemon=True)
         # Strict validation holds each body and event to the client's own types.
-        strict = {"api_key": key or "unused", "max_retries": 0, "timeout": 30, "_strict_response_validation": True}
+        strict = {
+            "api_key": key or "unused",
+            "max_retries": 0,
+            "timeout": PATIENCE,
+            "_strict_response_validation": True,
+        }
         direct = {"trust_env": False, "verify": False}  # no proxy, and no time spent loading certificates
-        self.http = httpx.Client(base_url=self.url, timeout=30, **direct)
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, **direct)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", http_client=openai.DefaultHttpxClient(**direct), **strict
         )
@@ -100,14 +105,14 @@ class Served:
         for client in (self.http, self.openai, self.anthropic):
             client.close()
         self.server.should_exit = True
-        self.thread.join(30)
+        self.thread.join(PATIENCE)
         assert not self.thread.is_alive()
 
     def post_and_hold(self, path, body, cut=None):
         """A connection that has sent its request, or its bytes up to `cut`, and reads only when the test does."""
         connection, data = socket.socket(), json.dumps(body).encode()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.settimeout(30)
+        connection.settimeout(PATIENCE)
         connection.connect(self.address)
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall((head.encode() + data)[:cut])
@@ -122,10 +127,3 @@ class Served:
         self.await_idle()
         now = self.service.model.statistics()
         assert (now.held_pages, now.running, now.waiting) == (0, 0, 0)
-
-
-def until(condition, nap=0.005, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(nap)

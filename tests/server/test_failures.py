@@ -17,9 +17,11 @@ from benchmarks.serving import greedy, load_round, prompts_for
 from skerry.server.jobs import Job
 from skerry.server.limits import Limits
 from tests.server.client_types import GENERATING
-from tests.server.harness import HI, Served, until
+from tests.server.harness import HI, Served
+from tests.waiting import PATIENCE, until
 
 CHAT = "/v1/chat/completions"
+CLIENT_WAIT = 1.5  # seconds, which a client that behaves must stay within even on a busy machine
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -29,7 +31,7 @@ def test_a_disconnect_stops_within_a_step_and_the_retry_is_cached(served, model,
     steps = model.statistics().steps
     with puppet.holding() as begun:
         with served.post_and_hold("/v1/completions", body):
-            assert begun.wait(30)
+            assert begun.wait(PATIENCE)
         until(lambda: not served.service.places.taken)
     served.await_idle()
     assert (model.statistics().steps - steps, model.statistics().held_pages) == (1, 0)
@@ -48,9 +50,9 @@ def test_a_client_may_leave_at_any_moment(served, model, puppet, api, stream, ca
 
     opening, left, open_job = threading.Event(), threading.Event(), Job.open
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "open", lambda *given: (opening.set(), left.wait(30), open_job(*given))[2])
+        patch.setattr(Job, "open", lambda *given: (opening.set(), left.wait(PATIENCE), open_job(*given))[2])
         with served.post_and_hold(api.path, body):
-            assert opening.wait(30)
+            assert opening.wait(PATIENCE)
         left.set()
 
     with served.post_and_hold(api.path, body):
@@ -88,11 +90,11 @@ def test_a_slow_answer_that_is_not_streamed_gets_blank_lines(model, puppet):
 def test_slow_tokenizing_holds_nobody_up(served, model, monkeypatch):
     begun, released, chat_streams = threading.Event(), threading.Event(), model.chat_streams
     monkeypatch.setattr(
-        model, "chat_streams", lambda *a, **k: (begun.set(), released.wait(30), chat_streams(*a, **k))[2]
+        model, "chat_streams", lambda *a, **k: (begun.set(), released.wait(PATIENCE), chat_streams(*a, **k))[2]
     )
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(served.http.post, CHAT, json={"messages": HI, "max_tokens": 1})
-        assert begun.wait(30)
+        assert begun.wait(PATIENCE)
         assert served.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200 and not slow.done()
         released.set()
         assert slow.result().status_code == 200
@@ -123,28 +125,28 @@ def test_nan_fails_alone(served, model, puppet):
 
 
 def test_a_client_that_stops_reading_or_sending_is_dropped_alone(model):
-    with Served(model, Limits(client_wait=0.4)) as served:
+    with Served(model, Limits(client_wait=CLIENT_WAIT)) as served:
         served.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         body = {"messages": HI, "stream": True, "n": 8, "logprobs": True, "top_logprobs": 20, **greedy(2000)}
         with served.post_and_hold(CHAT, body):
             assert served.http.post(CHAT, json={"messages": HI, "max_tokens": 9}).status_code == 200
             until(lambda: 'total{end="disconnected"} 1' in served.http.get("/metrics").text)
-        with socket.create_connection(served.address, 30) as connection:
+        with socket.create_connection(served.address, PATIENCE) as connection:
             connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
             assert connection.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_client_that_reads_slowly_gets_all_of_its_answer(model):
-    with Served(model, Limits(client_wait=0.5)) as served:
+    with Served(model, Limits(client_wait=CLIENT_WAIT)) as served:
         served.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         body = {"messages": HI, "logprobs": True, "top_logprobs": 20, **greedy(120)}
         with served.post_and_hold(CHAT, body) as connection:
             answer = b""
-            while not answer.endswith(b"}}}"):  # over a second, in reads of 4 KiB
+            while not answer.endswith(b"}}}"):  # twice the limit, in reads of 4 KiB
                 part = connection.recv(4096)
                 assert part
                 answer += part
-                time.sleep(0.03)
+                time.sleep(CLIENT_WAIT / 15)
     assert len(answer) > 30 * 4096
 
 
@@ -173,11 +175,13 @@ def test_ten_times_the_queue_get_an_answer_or_a_429(model, puppet):
 
 def test_unfinished_headers_are_dropped_and_a_slow_answer_is_not(model, puppet):
     half = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
-    with Served(model, Limits(client_wait=0.4)) as served, ExitStack() as stack:
+    with Served(model, Limits(client_wait=CLIENT_WAIT)) as served, ExitStack() as stack:
         with puppet.holding() as begun:
             slow = stack.enter_context(served.post_and_hold(CHAT, {"messages": HI, "max_tokens": 1}))
-            assert begun.wait(30)
-            silent, first, second = (stack.enter_context(socket.create_connection(served.address, 30)) for _ in "abc")
+            assert begun.wait(PATIENCE)
+            silent, first, second = (
+                stack.enter_context(socket.create_connection(served.address, PATIENCE)) for _ in "abc"
+            )
             first.sendall(half)
             second.sendall(half + b"\r\n")
             while not second.recv(4096).endswith(b"}"):
@@ -203,7 +207,7 @@ def test_a_long_step_that_computes_is_no_stall(model, puppet):
     ("limits", "step", "said"),
     [
         ({}, lambda _: 1 / 0, "died with ZeroDivisionError"),
-        ({"idle_step": 0.2}, lambda released: released.wait(30), "stalled"),
+        ({"idle_step": 0.2}, lambda released: released.wait(PATIENCE), "stalled"),
         (
             {"idle_step": 1, "busy_step": 0.1},
             lambda released: [spin(0.01) for _ in iter(released.is_set, True)],
@@ -214,14 +218,14 @@ def test_a_long_step_that_computes_is_no_stall(model, puppet):
 def test_a_failed_engine_fails_requests_and_health_and_ends_the_server(model, puppet, limits, step, said):
     released = threading.Event()
     puppet.before_step = lambda _: step(released)
-    with Served(model, Limits(**limits, last_words=0.5)) as served:
+    with Served(model, Limits(**limits, last_words=CLIENT_WAIT)) as served:
         try:
             for response in (served.http.post(CHAT, json={"messages": HI}), served.http.get("/health")):
                 assert response.status_code == 503 and said in response.json()["error"]["message"]
             until(lambda: not served.thread.is_alive())
         finally:
             released.set()
-            served.service.pump._thread.join(30)
+            served.service.pump._thread.join(PATIENCE)
 
 
 def test_many_clients_of_which_a_third_leave(model):

@@ -10,7 +10,8 @@ from skerry import SkerryError
 from skerry.server.access import Access
 from skerry.server.address import listen
 from skerry.server.limits import Limits
-from tests.server.harness import HI, Served, until
+from tests.server.harness import HI, Served
+from tests.waiting import PATIENCE, until
 
 CHAT = "/v1/chat/completions"
 SHORT = {"messages": HI, "max_tokens": 1}
@@ -95,7 +96,7 @@ def test_a_byte_order_mark_and_unknown_routes(served):
 def test_a_full_queue(served, puppet):
     served.await_idle()
     with puppet.holding() as begun, served.post_and_hold(CHAT, SHORT | {"n": 32}):
-        assert begun.wait(30)
+        assert begun.wait(PATIENCE)
         with pytest.raises(openai.RateLimitError) as refusal:
             served.openai.chat.completions.create(model="any", **SHORT)
         assert refusal.value.response.headers["retry-after"] == "1"

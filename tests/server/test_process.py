@@ -2,17 +2,16 @@
 
 import itertools
 import json
-import os
 import signal
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import httpx
 import pytest
 
 import skerry
+from tests.processes import modules_after, started
 from tests.server.harness import HI
+from tests.waiting import PATIENCE
 
 KEY = {"Authorization": "Bearer s3cret"}
 STALLING = """
@@ -35,16 +34,12 @@ skerry.cli.main()
 
 @contextmanager
 def launched(program, folder, *options):
-    command = [sys.executable, *program, "serve", folder, "--port", "0", "--threads", "1", *options]
-    environment = os.environ | {"SKERRY_API_KEY": "s3cret"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            url = process.stderr.readline().split()[-1]
-            assert url.startswith("http://127.0.0.1:")
-            with httpx.Client(base_url=url, timeout=60, trust_env=False, headers=KEY) as client:
-                yield process, client
-        finally:
-            process.kill()
+    arguments = [*program, "serve", folder, "--port", "0", "--threads", "1", *options]
+    with started(*arguments, env={"SKERRY_API_KEY": "s3cret"}) as process:
+        url = process.stderr.readline().split()[-1]
+        assert url.startswith("http://127.0.0.1:")
+        with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, headers=KEY) as client:
+            yield process, client
 
 
 @pytest.mark.posix
@@ -60,7 +55,7 @@ def test_sigterm_lets_a_running_answer_finish_and_the_cache_persist(folder, mode
             process.terminate()
             chunks = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
         assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == expected
-        assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+        assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", 0)
     with skerry.load(folder, persist_cache="64MiB") as later:
         assert later.generate(stream.request.tokens, max_tokens=1).cached_tokens >= 256
 
@@ -76,17 +71,16 @@ def test_a_second_ctrl_c_does_not_wait_for_a_running_answer(folder):
             process.send_signal(signal.SIGINT)
             with pytest.raises(httpx.TransportError):
                 list(lines)
-        assert (process.communicate(timeout=60)[1].strip(), process.returncode) == ("", 130)
+        assert (process.communicate(timeout=PATIENCE)[1].strip(), process.returncode) == ("", 130)
 
 
 def test_a_stalled_engine_ends_the_process_with_an_error(folder):
     with launched(["-c", STALLING], folder) as (process, client):
         assert client.post("/v1/completions", json={"prompt": "Hi"}).status_code == 503
-        assert "Error: The engine stalled" in process.communicate(timeout=60)[1]
+        assert "Error: The engine stalled" in process.communicate(timeout=PATIENCE)[1]
         assert process.returncode == 1
 
 
 def test_other_commands_do_not_import_the_servers_libraries():
-    program = "import sys, skerry.cli.commands, skerry.cli.chat, skerry.api.loading; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"starlette", "uvicorn", "pydantic", "prometheus_client"} & set(modules)
+    modules = modules_after("import skerry.cli.commands, skerry.cli.chat, skerry.api.loading")
+    assert not {"starlette", "uvicorn", "pydantic", "prometheus_client"} & modules

@@ -4,7 +4,6 @@ It prints the message that refused each case, or null. Anything but a SkerryErro
 """
 
 import json
-import resource
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from skerry.checkpoints import Checkpoint
 from skerry.errors import SkerryError
 from skerry.text import ChatTemplate, load_text, tokenizer
 from skerry.text.sandbox import budget
+from tests.processes import cap
 
 
 def render(source):
@@ -33,7 +33,6 @@ def refusal(action, case, seconds):
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
-    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+    cap(AS=1 << 30, CPU=60)
     for action, case, seconds in json.loads(Path(sys.argv[1]).read_text()):
         print(json.dumps(refusal({"render": render, "tokenize": tokenize}[action], case, seconds)), flush=True)

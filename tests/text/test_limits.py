@@ -2,13 +2,11 @@
 
 import json
 import os
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from tokenizers import pre_tokenizers
@@ -20,6 +18,7 @@ from skerry.text.sandbox import budget
 from skerry.text.template import TemplateFailure, ToolsIgnored
 from skerry.text.tokenizer import _Watch
 from tests.chat.samples import ASK, PROPERTIES, exchange
+from tests.processes import FEW_THREADS, python
 from tests.text.support import folder_checkpoint, folder_text, real_templates, write_model
 from tests.text.tiny_tokenizer import save_tokenizer
 
@@ -164,10 +163,7 @@ def check_under_a_cap(tmp_path, action, expected):
         pytest.skip("only Linux enforces a cap on address space")
     cases = [(action, case, 0.1 if message == SLOW else 30) for case, message in expected.items()]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
-    command = [sys.executable, "-P", Path(__file__).with_name("capped.py"), tmp_path / "cases.json"]
-    # Each thread reserves address space.
-    few_threads = dict.fromkeys(("OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", "MALLOC_ARENA_MAX"), "1")
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | few_threads, check=False)
+    done = python("-m", "tests.text.capped", tmp_path / "cases.json", env=FEW_THREADS, check=False)
     refusals = list(map(json.loads, done.stdout.splitlines()))
     assert done.returncode == 0, (list(expected)[len(refusals)][:200], done.stderr[-2000:])
     wrong = {
