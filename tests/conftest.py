@@ -1,10 +1,17 @@
+import gc
 import os
+import random
 import signal
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+# Tiny models gain nothing from a thread for each core in every worker. BLAS keeps two, so that a race can still show.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")
 
 
 def pytest_configure():
@@ -16,9 +23,21 @@ def pytest_configure():
         os.environ["SKERRY_CACHE"] = pytest_configure.cache.name
 
 
+def pytest_collection_finish():
+    # Going through all that torch and transformers have imported would stop every thread at each full collection.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("posix") and sys.platform == "win32":
         pytest.skip("needs POSIX")
+
+
+@pytest.fixture(autouse=True)
+def repeatable_draws(monkeypatch):
+    """Requests without a seed still differ from each other, but not from one run to the next."""
+    monkeypatch.setattr("skerry.engine.sampler.os", SimpleNamespace(urandom=random.Random(0).randbytes))
 
 
 @pytest.fixture(scope="session")

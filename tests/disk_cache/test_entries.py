@@ -1,6 +1,5 @@
 """The seals and locks that every kind of entry shares."""
 
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,7 +31,7 @@ def test_no_damage_and_no_other_name_passes_a_seal(tmp_path, contents):
 
 
 def test_a_file_that_is_sealed_as_a_stream_appears_only_whole(tmp_path):
-    path, contents = tmp_path / "entry", os.urandom(3 << 20 | 5)
+    path, contents = tmp_path / "entry", np.random.default_rng(0).bytes(3 << 20 | 5)
     with files.sealing(path) as file:
         file.write(contents)
         assert not path.exists()

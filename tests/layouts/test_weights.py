@@ -100,6 +100,7 @@ def test_fp8_scales_may_be_exponents(tmp_path):
 
 
 def test_the_shards_of_an_fp8_table_share_its_scale(tmp_path):
+    torch.manual_seed(0)
     table = FP8Embedding(300, 8)
     table.weight.data, table.weight_scale.data = torch.randn(300, 8).to(torch.float8_e4m3fn), torch.tensor([0.37])
     name = "ple.ngram_embedding"

@@ -171,6 +171,7 @@ def test_a_quantized_source_leaves_nothing_of_its_method(tmp_path, fixture):
 
 def test_a_multimodal_folder_keeps_its_other_tensors_and_files(tiny, tmp_path):
     source, out = shutil.copytree(tiny("qwen3.5").folder, tmp_path / "source"), tmp_path / "sortie é"
+    torch.manual_seed(0)
     others = {
         "model.visual.blocks.0.attn.qkv.weight": torch.randn(96, 32).half(),
         "mtp.layers.0.mlp.experts.0.up_proj.weight": torch.randn(32, 32),

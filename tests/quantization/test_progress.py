@@ -19,6 +19,7 @@ def test_a_log_gets_occasional_lines_with_the_time_left(capsys, monkeypatch):
 
 
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     work()
     out, err = capsys.readouterr()

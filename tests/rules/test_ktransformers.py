@@ -1,5 +1,6 @@
 """KTransformers' rule files."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tests.models.running import load
 from tests.rules.support import PROMPT, distance, dumped, logits, read_rules
 from tests.rules.test_loading import w8a8_reference
 
-NPU_FILE = Path("/work/shared/sources/ktransformers-qwen3-moe-npu.yaml")
+NPU_FILE = os.environ.get("KTRANSFORMERS_NPU_RULES")
 LINEAR, EXPERTS, MODEL = "KTransformersLinear", "KTransformersExperts", "KQwen2MoeModel"
 
 
@@ -180,9 +181,12 @@ OWN_NPU_FILE = [
 
 @pytest.mark.parametrize("whose", ["own", "upstream"])
 def test_an_npu_file_runs_on_the_cpu_with_its_dumps(tiny, rule_file, tmp_path, whose):
-    if whose == "upstream" and not NPU_FILE.exists():
-        pytest.skip("needs KTransformers' own file")
-    source, text = tiny("qwen3-moe"), yaml.safe_dump(OWN_NPU_FILE) if whose == "own" else NPU_FILE.read_text()
+    if whose == "upstream" and not NPU_FILE:
+        pytest.skip("set KTRANSFORMERS_NPU_RULES to KTransformers' own rule file for Qwen3-MoE on an NPU")
+    source, text = (
+        tiny("qwen3-moe"),
+        yaml.safe_dump(OWN_NPU_FILE) if whose == "own" else Path(NPU_FILE).read_text("utf-8"),
+    )
     text = text.replace("/mnt/", f"{tmp_path.as_posix()}/mnt/")
     model, path = load(source.folder), rule_file(text)
     rules = read_rules(path, model)
