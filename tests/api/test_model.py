@@ -10,6 +10,7 @@ import skerry
 from skerry import SkerryError
 from skerry.backends.cpu.executor import CpuExecutor
 from tests.api.tiny_chat import END, greedy
+from tests.text.support import update_json
 from tests.tiny import reference_logits, save_tiny
 
 PROMPTS = [np.random.default_rng(size).integers(0, 256, size).tolist() for size in (1, 9, 64, 300)]
@@ -64,6 +65,15 @@ def test_an_end_token_stops_unless_it_is_ignored(model):
     assert (len(whole.tokens), whole.finish_reason) == (500, "length")
     assert (done.tokens, done.finish_reason) == (whole.tokens[: whole.tokens.index(END) + 1], "stop")
     assert "<|end|>" not in done.text
+
+
+def test_the_end_token_of_any_file_stops_an_answer(tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    update_json(folder / "config.json", eos_token_id=40)
+    update_json(folder / "generation_config.json", eos_token_id=[41, 42])
+    with skerry.load(folder, threads=1) as model:
+        answers = [model.generate([1], max_tokens=2, logit_bias={token: 100}) for token in (40, 41, 42, END, 43)]
+    assert [(done.text, done.finish_reason) for done in answers] == [("", "stop")] * 4 + [("LL", "length")]
 
 
 def test_a_stop_string_is_cut_and_a_near_miss_is_kept(model):

@@ -93,7 +93,7 @@ def test_configs_are_refused_with_or_without_weights(tiny, changes, message):
     ids=str,
 )
 def test_configs_that_the_tensors_do_not_back(tiny, variant, changes, message):
-    with pytest.raises(SkerryError, match=message):
+    with pytest.raises(SkerryError, match=f"tiny-{variant}.*{message}"):
         build_model(with_metadata(open_checkpoint(tiny(variant).folder), changes))
 
 

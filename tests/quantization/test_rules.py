@@ -43,6 +43,15 @@ def test_small_and_sensitive_weights_stay_float32(mixture):
     assert {weight.role for weight, format in plan.items() if format is F32} == {"norm", "router"}
 
 
+@pytest.mark.parametrize("columns", [576, 896, 1408, 1856, 2688])
+def test_rows_that_256_does_not_divide_still_take_an_integer_format(tmp_path, columns):
+    save_tiny(tmp_path, hidden_size=32, intermediate_size=columns, num_hidden_layers=1)
+    model = load(tmp_path)
+    (down,) = (weight for weight in model.decoder.weights if weight.shape[-1] == columns)
+    for scheme in set(SCHEMES) - {"F32", "F16", "BF16"}:
+        assert plan_formats(model, scheme)[down].block == 32, scheme
+
+
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 SHAPES = {
     "deep": ("llama", WIDE | {"num_hidden_layers": 19, "num_key_value_heads": 1, "attention_bias": True}),

@@ -31,7 +31,7 @@ Call as <tool_call>{"name": ..., "arguments": ...}</tool_call><|end|>{% endif %}
 {%- for m in messages %}<|turn|>{{ m.role }}: {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>\
 {% endif %}{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>{"name": "{{ c.function.name }}", "arguments": \
 {{ c.function.arguments | tojson }}}</tool_call>{% endfor %}<|end|>{% endfor %}
-{%- if add_generation_prompt %}<|turn|>assistant: {% endif %}"""
+{%- if add_generation_prompt %}<|turn|>assistant: {{ opening }}{% endif %}"""
 
 
 class Puppet:

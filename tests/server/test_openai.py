@@ -29,6 +29,12 @@ def test_chat_equals_the_python_api_streamed_or_not(served, model):
         assert (usage.prompt_tokens, usage.completion_tokens) == (expected.prompt_tokens, 24)
 
 
+def test_reasoning_that_the_template_opens_is_split_from_the_answer(served, puppet):
+    puppet.say("Hm.</think>Yes")
+    message = chat(served, extra_body={"chat_template_kwargs": {"opening": "<think>"}}).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm.", "Yes")
+
+
 def test_choices_differ_and_each_is_repeatable(served, model):
     done = chat(served, n=3, seed=7, max_tokens=12, extra_body={"ignore_eos": True})
     expected = [model.chat(HI, seed=7 + index, max_tokens=12, ignore_eos=True) for index in range(3)]

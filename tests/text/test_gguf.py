@@ -143,7 +143,7 @@ def test_a_written_file_and_its_copy_give_the_ids_of_the_folder(tmp_path, save):
         tokenizer = load_text(checkpoint).tokenizer
         for text in random_texts(100, extra=(*SPECIAL_TOKENS, "[PAD511]")):
             ids = saved.encode(text).ids
-            assert tokenizer.encode(text) == ids
+            assert tokenizer.encode(text) == from_folder.encode(text) == ids
             assert tokenizer.decode([*ids, 511]) == from_folder.decode(ids)
 
 
