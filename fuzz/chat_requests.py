@@ -38,34 +38,10 @@ REQUEST = {
     "format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": {"const": 1}}}},
 }
 WORDS = [
-    *(
-        "role",
-        "content",
-        "tool_calls",
-        "tool_call_id",
-        "function",
-        "function_call",
-        "arguments",
-        "name",
-        "id",
-        "refusal",
-    ),
-    *(
-        "thinking",
-        "system",
-        "user",
-        "assistant",
-        "tool",
-        "auto",
-        "required",
-        "type",
-        "string",
-        "object",
-        "array",
-        "$ref",
-    ),
-    *("#", "#/properties/count", "allOf", "anyOf", "oneOf", "const", "enum", "properties"),
-    *("additionalProperties", "pattern", "minLength", "maxLength"),
+    *("role", "content", "tool_calls", "tool_call_id", "function", "function_call", "arguments", "name", "id"),
+    *("refusal", "thinking", "system", "user", "assistant", "tool", "auto", "required"),
+    *("type", "string", "object", "array", "$ref", "#", "#/properties/count", "allOf", "anyOf", "oneOf"),
+    *("const", "enum", "properties", "additionalProperties", "pattern", "minLength", "maxLength"),
 ]
 VALUES = [None, True, False, 0, -1, 1.5, 10**30, float("nan"), "", "\ud800", "\0", "/", "\\", "{}", [], {}, *WORDS]
 

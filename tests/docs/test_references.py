@@ -2,6 +2,9 @@
 
 import importlib
 import re
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -44,8 +47,12 @@ def test_every_option_is_in_the_manual():
             assert option.param_type_name == "argument" or spellings & written, f"skerry {name} {spellings}"
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/**/*.py")), ids=lambda path: str(path.relative_to(ROOT)))
-def test_every_benchmark_still_imports(path):
+PROGRAMS = sorted([*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("fuzz/*.py")])
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: str(path.relative_to(ROOT)))
+def test_every_benchmark_and_fuzzer_still_imports(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "atheris", SimpleNamespace(instrument_imports=lambda include: nullcontext()))
     try:
         importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     except ModuleNotFoundError as error:

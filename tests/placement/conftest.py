@@ -16,6 +16,8 @@ def rules(tmp_path):
 
 @pytest.fixture
 def card(monkeypatch, tiny, tmp_path):
-    """A fresh path to a model, on a machine where `auto` finds a device."""
+    """A fresh path to a model, on a machine where `auto` finds a device and RAM is ample."""
     monkeypatch.setattr(devices, "_cards", lambda: ["cpu:1"])
+    for amount in ("free_memory", "memory_limit"):
+        monkeypatch.setattr(devices, amount, lambda: 16 << 30)
     return shutil.copytree(tiny("granite").folder, tmp_path / "model")
