@@ -20,8 +20,9 @@ def model(folder):
         yield loaded
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def served(model):
+    """It ends with its module, or its connections would close while other tests count open files."""
     with Served(model, Limits(queue=32, body_bytes=1 << 16, heartbeat=0.05)) as running:
         yield running
 

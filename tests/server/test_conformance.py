@@ -32,7 +32,7 @@ LEFT_OUT = re.compile(
 )
 # The values of a field may be wrong together with the rest of a request.
 MISMATCHES = "there are no tools|the tools are: none|needs logprobs|response_format must be|tool_choice must be"
-NOT_FOR_CHAT = "has a part of type|earlier tool call has no name"
+NOT_FOR_CHAT = "has a part of type|earlier tool call has no name|only an assistant's message can"
 
 
 def documented(api, heading):
