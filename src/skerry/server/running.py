@@ -40,6 +40,15 @@ class Server(uvicorn.Server):
             await self._service.pump.stop()
             watching.cancel()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """From Python 3.12, uvicorn's own waits for every connection to close even when it is forced to exit."""
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([draining], timeout=0.1))[0]:
+            if self.force_exit:
+                draining.cancel()
+                return
+        await draining
+
     async def _exit_on_failure(self) -> None:
         await watch(self._service.pump, self._service.limits)
         await asyncio.sleep(self._service.limits.last_words)
