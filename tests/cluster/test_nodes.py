@@ -138,8 +138,8 @@ def test_a_node_without_the_same_model_or_code_is_named_and_the_programs_connect
         for change, message in (({"source": str(tmp_path / "other")}, "differs"), ({"code": ""}, "another version")):
             with pytest.raises(SkerryError, match=f"On node b .*{message}"):
                 ClusterRounder(replace(original, **change), model, 1).check_nodes()
-        with pytest.raises(SkerryError, match="cannot also join"):
-            skerry.load(hybrid, cluster="127.0.0.1:1")
+        with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(SkerryError, match="cannot also join"):
+            skerry.load(hybrid, cluster=f"127.0.0.1:{other.getsockname()[1]}")
         assert ray.is_initialized()
         until(lambda: not stages(cluster))
 

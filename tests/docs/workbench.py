@@ -18,7 +18,7 @@ FOLDERS = (
 )
 TEXT = "A skerry is a rocky islet, too small for anyone to live on. The sea hides many at high tide.\n" * 12
 USUAL_PORT = "8000"
-BRIEFLY = " --calibration-tokens 2000"
+BRIEFLY = " --calibration-tokens 600"
 
 
 class Workbench(ExitStack):
