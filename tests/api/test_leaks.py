@@ -60,7 +60,7 @@ def failed(folder):
 
 @pytest.fixture
 def held(monkeypatch, tmp_path):
-    """Counts threads, open files and mappings. The collector is off, since it may not run for a long time."""
+    """Counts open files and mappings. The collector is off, since it may not run for a long time."""
     mappings, process = weakref.WeakSet(), psutil.Process()
 
     class Counted(mmap.mmap):
@@ -72,22 +72,22 @@ def held(monkeypatch, tmp_path):
     gc.collect()
     gc.disable()
     files = process.num_handles if sys.platform == "win32" else process.num_fds
-    yield lambda: {"threads": threading.active_count(), "files": files(), "mappings": len(mappings)}
+    yield lambda: {"files": files(), "mappings": len(mappings)}
     gc.enable()
 
 
 def assert_nothing_is_left(held, cycle, rounds):
-    before = held()
+    before, others = held(), set(threading.enumerate())  # those of transformers may end meanwhile
     for _ in range(3):  # and fills the caches of modules and kernels
         kept = cycle()
-        assert held() == before
+        assert (held(), set(threading.enumerate()) - others) == (before, set())
     del kept
     gc.collect()
     objects = len(gc.get_objects())
     for _ in range(rounds):
         cycle()
     gc.collect()
-    assert held() == before
+    assert (held(), set(threading.enumerate()) - others) == (before, set())
     assert len(gc.get_objects()) - objects < rounds
 
 
