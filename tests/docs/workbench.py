@@ -2,10 +2,10 @@
 
 import os
 import re
-import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tests.processes import environment, run, started
 
@@ -24,7 +24,7 @@ BRIEFLY = " --calibration-tokens 600"
 class Workbench(ExitStack):
     def __init__(self, page, place, stand_ins):
         super().__init__()
-        self.place, self.port = place, _free_port()
+        self.place, self.port = place, None  # until a server has chosen one
         self.settings = {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": f"{environment()['PYTHONPATH']}{os.pathsep}{place}",
@@ -60,9 +60,11 @@ class Workbench(ExitStack):
     def _serve(self, command):
         """The server stays up for the rest of the page, in place of any earlier one."""
         self.close()
-        shell = started("-c", f"exec {command} --port {self.port}", program="bash", cwd=self.place, env=self.settings)
+        shell = started("-c", f"exec {command} --port 0", program="bash", cwd=self.place, env=self.settings)
         server = self.enter_context(shell)
-        assert any(line.startswith("Serving") for line in server.stderr), command
+        announcement = next((line for line in server.stderr if line.startswith("Serving")), None)
+        assert announcement, command
+        self.port = urlsplit(announcement.split()[-1]).port
 
     def _path(self, name):
         (self.place / name).parent.mkdir(parents=True, exist_ok=True)
@@ -75,8 +77,3 @@ def _inputs(code):
     for output, name in re.findall(r"(-o |quantize\([^,]*, \")?\b(\w[\w.-]*\.(?:gguf|txt))\b", code):
         written.setdefault(name, bool(output))
     return {name for name in written if not written[name]}
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

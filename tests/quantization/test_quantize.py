@@ -138,7 +138,7 @@ def test_bad_values_are_refused_by_tensor_name(dense, tmp_path, name, value, sch
 
 
 def test_an_interrupt_leaves_no_file_and_no_thread(dense, tmp_path, monkeypatch):
-    encode, started, threads = pieces.Piece.encode, [], threading.active_count()
+    encode, started, threads = pieces.Piece.encode, [], set(threading.enumerate())
 
     def interrupt_the_fifth(piece):
         started.append(piece)
@@ -150,7 +150,7 @@ def test_an_interrupt_leaves_no_file_and_no_thread(dense, tmp_path, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         quantize(dense, tmp_path / "out.gguf", threads=1)
     assert len(started) < 10
-    assert (list(tmp_path.iterdir()), threading.active_count()) == ([], threads)
+    assert (list(tmp_path.iterdir()), set(threading.enumerate()) - threads) == ([], set())
 
 
 @pytest.mark.parametrize("scheme", ["Q2_K", "Q4_K_M", "IQ4_XS"])

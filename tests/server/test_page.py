@@ -5,6 +5,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from skerry.server.limits import Limits
 from tests.server.harness import Served
+from tests.waiting import PATIENCE
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = '<img src="x" onerror="document.title=1"> <b>é</b>'
@@ -16,6 +17,8 @@ BRIGHT_PIXELS = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.w
 def test_a_chat_in_the_browser(model, puppet, seen):
     with Served(model, Limits(), "s3cret") as served, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
+        page.set_default_timeout(1000 * PATIENCE)
+        expect.set_options(timeout=1000 * PATIENCE)
         asked, complaints = [], []
         page.on("request", lambda request: asked.append(request.url))
         page.on("pageerror", complaints.append)
