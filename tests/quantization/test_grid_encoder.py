@@ -42,11 +42,12 @@ def least_errors(format, x, importance):
 @pytest.mark.parametrize(("name", "slack"), [("IQ2_S", 1.001), ("IQ3_XXS", 1.02)])
 def test_the_nearest_entry_is_found_and_parity_costs_little_more_than_it_must(name, slack):
     format, isa, rng = FORMATS[name], best_instruction_set(), np.random.default_rng(0)
-    shape = (64 // isa.lanes, RUN, isa.lanes)
-    x, importance = rng.normal(0, 26, shape).astype(np.float32), rng.lognormal(0, 1, shape).astype(np.float32)
-    levels = x.copy()
-    compile_kernel(isa, _round_runs, format)(levels, importance, len(x) * RUN)
-    x, importance, levels = (array.transpose(0, 2, 1).reshape(-1, RUN) for array in (x, importance, levels))
+    drawn = rng.normal(0, 26, (4, RUN, 16)), rng.lognormal(0, 1, (4, RUN, 16))
+    x, importance = (array.astype(np.float32).transpose(0, 2, 1).reshape(-1, RUN) for array in drawn)
+    # The same 64 runs on every processor, one in each lane.
+    levels, weighing = (array.reshape(-1, isa.lanes, RUN).transpose(0, 2, 1).copy() for array in (x, importance))
+    compile_kernel(isa, _round_runs, format)(levels, weighing, len(levels) * RUN)
+    levels = levels.transpose(0, 2, 1).reshape(-1, RUN)
     ours, least = (importance * (x - levels) ** 2).sum(1), least_errors(format, x, importance)
     assert (ours >= 0.9999 * least).all()
     assert ours.sum() < slack * least.sum()
