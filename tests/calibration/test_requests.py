@@ -15,7 +15,7 @@ from skerry.quantization.stages import stages_of
 from skerry.text import load_text
 from tests.calibration.support import TOKENS, quantize, spy
 from tests.layouts.make_fixtures import FIXTURES
-from tests.models.running import load
+from tests.models.running import load, relative_errors
 from tests.quantization.importance_files import write_gguf
 from tests.quantization.models import copy_with_value, tensors_in
 from tests.text.tiny_tokenizer import save_tokenizer
@@ -191,7 +191,7 @@ def test_a_quantized_folder_goes_through_every_step(tmp_path, monkeypatch, fixtu
     )
     with skerry.load(FIXTURES / fixture, threads=1) as theirs, skerry.load(made.path, threads=1) as ours:
         expected, found = (model.logits(list(range(3, 35))) for model in (theirs, ours))
-    assert np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.08
+    assert np.median(relative_errors(found, expected)) < 0.08
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

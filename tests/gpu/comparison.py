@@ -14,6 +14,7 @@ from skerry.backends.triton.resident import Resident
 from skerry.backends.triton.step import Shape, Step
 from skerry.cache.layout import pages_for
 from skerry.executor import Chunk
+from tests.models.running import relative_errors
 
 DEVICE = open_device("cuda")
 ON_GPU = DEVICE.type == "cuda"
@@ -38,7 +39,7 @@ def assert_close(result, reference, tolerance):
 
 def assert_mostly_close(logits, reference):
     """Rounding may swap two experts that nearly tie, which moves a few tokens' logits by more than rounding."""
-    errors = np.linalg.norm(logits - reference, axis=1) / np.linalg.norm(reference, axis=1)
+    errors = relative_errors(logits, reference)
     assert np.median(errors) < MODEL
     assert np.mean(logits.argmax(1) == reference.argmax(1)) > 0.95
 

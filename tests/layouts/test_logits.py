@@ -9,7 +9,7 @@ import pytest
 from skerry.executor import Chunk
 from tests.layouts.make_fixtures import FIXTURES, RECIPES
 from tests.models.conftest import EXECUTORS
-from tests.models.running import LIMITS, load
+from tests.models.running import LIMITS, load, relative_errors
 
 
 @pytest.mark.parametrize("backend", EXECUTORS)
@@ -19,7 +19,7 @@ def test_logits(fixture, backend):
     expected = np.load(FIXTURES / fixture / "logits.npy")
     with contextlib.closing(EXECUTORS[backend](load(FIXTURES / fixture).decoder, LIMITS, None)) as executor:
         logits = executor.run([Chunk(tokens, 0, (0,), len(tokens))])
-    errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = relative_errors(logits, expected)
     # Activations are rounded to int8 per 32 on the CPU, where the layout does not say how. Any rounding can tip a
     # router or a later rounding, so a few tokens may be further off.
     rounds_freely = backend == "cpu" and "fp8" not in fixture and "w8a8" not in fixture

@@ -10,7 +10,7 @@ import torch
 
 from skerry.backends.cpu.executor import CpuExecutor
 from skerry.backends.torch.executor import TorchExecutor
-from tests.models.running import LIMITS, TOKENS
+from tests.models.running import LIMITS, TOKENS, relative_errors
 from tests.models.variants import VARIANTS
 from tests.tiny import reference_logits, save_tiny
 
@@ -29,7 +29,7 @@ def logits_as_on_a_gpu(module):
 
     def note(actual, expected):
         assert actual.shape == expected.shape
-        errors.extend(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
+        errors.extend(relative_errors(actual, expected))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "assert_same_logits", note, raising=False)

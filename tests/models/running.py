@@ -21,6 +21,11 @@ def torch_logits(model):
     return TorchExecutor(model.decoder, LIMITS).run([PROMPT])
 
 
+def relative_errors(actual, expected):
+    """For each token."""
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
 def assert_same_logits(actual, expected):
     """Logits spread by about 1. The tolerance covers cached values that round to the neighbouring float16."""
     np.testing.assert_allclose(actual, expected, rtol=0, atol=4e-3)

@@ -7,7 +7,7 @@ from skerry.cache.layout import KeysAndValues
 from skerry.errors import SkerryError
 from skerry.layers.cache_format import with_cache_format
 from skerry.layers.decoder import find
-from tests.models.running import PROMPT, load
+from tests.models.running import PROMPT, load, relative_errors
 
 
 @pytest.mark.parametrize(("variant", "kv", "most"), [("qwen2-moe", "q4", 0.5), ("llama", "q8", 0.05)])
@@ -16,7 +16,7 @@ def test_logits_stay_near_those_of_transformers(tiny, make_executor, variant, kv
     decoder = with_cache_format(plain, kv)
     assert decoder.cache_bytes_per_token < 0.65 * plain.cache_bytes_per_token
     assert {cache.biased_keys for cache in find(decoder, KeysAndValues)} == {variant == "qwen2-moe"}
-    errors = np.linalg.norm(make_executor(decoder).run([PROMPT]) - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = relative_errors(make_executor(decoder).run([PROMPT]), expected)
     assert most / 25 < np.median(errors) < most
 
 

@@ -17,7 +17,7 @@ from skerry.errors import SkerryError
 from skerry.formats import GroupedScheme, format_name
 from skerry.quantization.exports import Recipe, checked_request, open_output
 from skerry.quantization.rounding.plain import encoded, grouped_format
-from tests.models.running import assert_same_logits, load
+from tests.models.running import assert_same_logits, load, relative_errors
 from tests.quantization.exporting import ARCHITECTURES, PROMPT, assert_holds, export, logits, output_for, rule
 from tests.tiny import reference_logits
 
@@ -42,7 +42,7 @@ def assert_transformers_agrees(folder):
     if config_of(folder)["format"] == "pack-quantized":
         assert_same_logits(actual, expected)
     else:  # an input that lies between two int8 steps may go either way, and later layers carry that on
-        assert np.median(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.03
+        assert np.median(relative_errors(actual, expected)) < 0.03
 
 
 @pytest.mark.parametrize(("index", "variant"), list(enumerate(ARCHITECTURES)))

@@ -5,7 +5,7 @@ from safetensors.numpy import load_file
 
 import skerry
 from skerry.rules import read_rule_file
-from tests.models.running import TOKENS
+from tests.models.running import TOKENS, relative_errors
 
 PROMPT = TOKENS[:40]
 
@@ -22,7 +22,7 @@ def logits(folder, prompt=PROMPT, **options):
 
 
 def distance(actual, expected):
-    return np.median(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    return np.median(relative_errors(actual, expected))
 
 
 def dumped(folder, step=0):
