@@ -1,6 +1,6 @@
 """The one exception that users catch."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class SkerryError(Exception):
@@ -18,3 +18,9 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence with a space before it, or nothing."""
     return f" Did you mean {near}?" if (near := nearest(name, known)) else ""
+
+
+def check_choice(what: str, value: object, choices: Collection[object]) -> None:
+    """For a plugin's arguments, which no type checker need have seen, and where a slip would give another model."""
+    if value not in choices:
+        raise SkerryError(f"{what} is {value!r}. It must be one of {', '.join(map(repr, choices))}.")

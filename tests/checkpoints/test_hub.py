@@ -93,6 +93,13 @@ def test_downloaded_model_opens_without_the_network_or_slow_imports(hub):
     assert not {"gguf", "filelock", "huggingface_hub.file_download"} & modules
 
 
+def test_a_tag_on_a_downloaded_folder_points_to_scheme_without_the_hub_too(hub):
+    open_checkpoint(REPOSITORY)
+    hub.unreachable = True
+    with pytest.raises(SkerryError, match=r"has no GGUF files.*--scheme"):
+        open_checkpoint(f"{REPOSITORY}:Q4_K_M")
+
+
 @pytest.mark.parametrize("name", [SHARDS["b"], INDEX, "chat_template.jinja"])
 def test_file_lost_from_the_cache_is_fetched_again(hub, name):
     lost = open_checkpoint(REPOSITORY).path / name
@@ -289,7 +296,7 @@ def test_each_failure_has_its_own_message(hub, monkeypatch, tmp_path):
     hub.unreachable = True
     assert "cannot be reached" in refusal()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert "Unset HF_HUB_OFFLINE" in refusal()
+    assert "unset HF_HUB_OFFLINE" in refusal()
 
 
 @pytest.mark.parametrize(

@@ -74,3 +74,19 @@ def test_a_broken_plugin_is_named_and_leaves_other_models_alone(tiny, tmp_path, 
     assert "broken" not in sys.modules
     with pytest.raises(SkerryError, match=f"architecture auk .*puffin.*{fault}.*uninstall the package broken"):
         load(edited(tiny("qwen3").folder, tmp_path, model_type="auk"))
+
+
+@pytest.mark.parametrize(
+    ("slip", "cause"),
+    [
+        ('builder.routing(0, "sigmod")', "`scores` is 'sigmod'"),
+        ("builder.routing(0, group_rank=3)", "`group_rank` is 3"),
+        ('builder.attention(0, norms="heads")', "`norms` is 'heads'"),
+        ('Name("mlp.gate", "ffn_gate_inp", "ruoter")', "role of mlp.gate is 'ruoter'"),
+    ],
+)
+def test_a_slip_in_a_plugin_is_named(tiny, tmp_path, install, slip, cause):
+    architecture = f"Architecture('puffin', 'puffin', lambda builder: {slip}, config_defaults={{}})"
+    install("puffin", f"from skerry.models import Architecture, Name\nARCHITECTURE = {architecture}")
+    with pytest.raises(SkerryError, match=cause):
+        load(edited(tiny("qwen3-moe").folder, tmp_path, model_type="puffin"))

@@ -91,6 +91,7 @@ def test_a_byte_order_mark_and_unknown_routes(served):
     for path, status in (("/docs", 404), (CHAT, 405)):
         response = served.http.get(path)
         assert response.status_code == status and path in response.json()["error"]["message"]
+    assert "ends in /v1" in served.http.post("/chat/completions").json()["error"]["message"]
 
 
 def test_a_full_queue(served, puppet):

@@ -34,7 +34,10 @@ def _explain(repository: str, error: Exception) -> str:
         case errors.RevisionNotFoundError():
             return f"{repository} has no such branch, tag or commit. Check what follows the @."
         case errors.OfflineModeIsEnabled():
-            return f"{repository} is not fully downloaded, and the hub is switched off. Unset HF_HUB_OFFLINE."
+            return (
+                f"{repository} is not fully downloaded, and the hub is switched off. "
+                "Check the spelling, or unset HF_HUB_OFFLINE."
+            )
         case errors.HfHubHTTPError():
             status = error.response.status_code
             remedies: dict[int, str] = {

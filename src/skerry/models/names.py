@@ -1,7 +1,9 @@
 """What tensors are called in each kind of file."""
 
 from dataclasses import dataclass
+from typing import get_args
 
+from skerry.errors import check_choice
 from skerry.weights import Role
 
 
@@ -29,6 +31,9 @@ class Name:
     aliases: tuple[str, ...] = ()  # other Hugging Face names of the module
     gguf_also: tuple[str | Half, ...] = ()  # as `also`, for GGUF files
     each_expert: str | None = None  # the name that readers of quantized folders want, with `{expert}` in it
+
+    def __post_init__(self) -> None:
+        check_choice(f"The role of {self.huggingface}", self.role, get_args(Role))
 
 
 @dataclass(frozen=True)

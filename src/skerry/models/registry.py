@@ -35,7 +35,8 @@ def find_architecture(name: str, settings: Settings) -> Architecture:
     if found := choose(added):
         return found
     supported = sorted({each for known in (*ARCHITECTURES, *added) for each in names(known)})
-    settings.unsupported(f"the architecture {name}", ". ".join((", ".join(supported), *faults)))
+    advice = faults or ["If a plugin adds it, install that beside Skerry"]
+    settings.unsupported(f"the architecture {name}", ". ".join((", ".join(supported), *advice)))
 
 
 def _from_other_packages() -> tuple[list[Architecture], list[str]]:

@@ -11,6 +11,7 @@ from skerry.patterns import compiled
 from skerry.rules.devices import device_named, mapped_device
 from skerry.rules.document import Node
 from skerry.rules.layer_ranges import Layers
+from skerry.rules.mixes import SCHEMES
 from skerry.rules.rule import Match, Rule
 from skerry.user_files import user_path
 from skerry.weights import Role
@@ -41,8 +42,11 @@ def _rules(node: Node, device_map: Mapping[str, str]) -> Iterator[Rule]:
     settings: dict[str, Any] = {}
     if format := given.get("format"):
         name = format.text("format")
+        spelling = name.strip().upper()
+        if spelling in SCHEMES and spelling not in GGUF_FORMATS:
+            raise format.error(f"{spelling} is a mix of formats. Give it as --scheme, or name one format here.")
         with format.blamed():
-            settings["format"] = GGUF_FORMATS.get(name.strip().upper()) or format_named(name)
+            settings["format"] = GGUF_FORMATS.get(spelling) or format_named(name)
     devices = {key: read_device(value, key, device_map) for key, value in given.items() if key.endswith("device")}
     for key in ("generate_device", "prefill_device"):
         settings[key] = devices.get(key, devices.get("device"))

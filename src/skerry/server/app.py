@@ -151,7 +151,10 @@ class _Generating:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    failure = Failure(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}.")
+    path = request.scope["path"]
+    known = {route.path for route in request.app.routes}
+    hint = " OpenAI's clients need a base URL that ends in /v1." if f"/v1{path}" in known else ""
+    failure = Failure(error.status_code, f"{error.detail}: {request.method} {path}.{hint}")
     response = failure.response(request.scope)
     response.headers.update(error.headers or {})
     return response

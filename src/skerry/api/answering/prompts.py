@@ -80,7 +80,7 @@ class Prompts:
     def _too_long(self, tokens: str, remedy: str = "Shorten it") -> TooLong:
         return TooLong(
             f"The prompt has {tokens} tokens, and the context holds {self._context}. "
-            f"{remedy}, or raise --context if the model allows."
+            f"{remedy}, or if the model allows a longer context, raise --context or --memory."
         )
 
 

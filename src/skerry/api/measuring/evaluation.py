@@ -122,8 +122,8 @@ def _tokenizers(models: Sequence[Model | Prepared]) -> list[Tokenizer]:
     for number, model in enumerate(models, 1):
         if model.vocabulary != models[-1].vocabulary:
             raise SkerryError(
-                f"Model {number} has a vocabulary of {model.vocabulary} tokens, and the reference or last model one of "
-                f"{models[-1].vocabulary}. Compare forms of the same model."
+                f"These are not forms of one model: number {number} in the order given has a vocabulary of "
+                f"{model.vocabulary} tokens, and the last, which is the reference if any, has {models[-1].vocabulary}."
             )
     return [model.tokenizer for model in models]
 

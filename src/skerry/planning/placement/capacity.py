@@ -74,7 +74,7 @@ def shortage(share: Share, asked: int | None, longest: int) -> str | None:
             f"Give --context {room}, or {option} {enough}MiB if that much is free."
         )
     pool = " even with its experts read from the file" if share.pool_bytes else ""
-    other = "ask for a smaller --scheme, such as Q4_K_M" if device.is_host else "let the rules put less on it"
+    other = "ask for a --scheme with fewer bits" if device.is_host else "let the rules put less on it"
     return (
         f"The model needs {size_text(share.weight_bytes)} for its weights{where}{pool} and "
         f"{size_text(share.bytes_for(0) - share.weight_bytes)} to work in, plus its cache, and there is "
