@@ -124,9 +124,9 @@ def fetch_model(address: Address, check_config: ConfigCheck | None, check_metada
     except SkerryError:
         if last_resort:
             return last_resort
-        for files in cache.current(revision).values():
-            if address.tag and holds_safetensors(files):
-                choose_model(repository, gguf_models(files), address.tag)  # which may have a better reason
+        for known in cache.current(revision).values():
+            if address.tag and holds_safetensors(known):
+                choose_model(repository, gguf_models(known), address.tag)  # which may have a better reason
         raise
     download = partial(hub_client.download, repository, commit)
     check_shards = partial(_check_headers, repository, commit, check_metadata)
