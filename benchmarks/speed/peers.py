@@ -3,6 +3,7 @@
 import json
 import statistics
 import subprocess
+import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -134,10 +135,12 @@ class Peer:
     def _run(self, tool: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
         if not tool.exists():
             raise PeerError(f"there is no {tool}")
-        command = [
-            str(word) for word in (tool, "-m", self.model, "-t", self.threads, "-ngl", self.gpu_layers, *arguments)
-        ]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        usual = ("-m", self.model.absolute(), "-t", self.threads, "-ngl", self.gpu_layers)
+        command = [str(word) for word in (tool.absolute(), *usual, *arguments)]
+        with tempfile.TemporaryDirectory() as scratch:  # ik_llama.cpp leaves a log where it runs
+            done = subprocess.run(
+                command, cwd=scratch, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+            )
         if done.returncode:
             raise PeerError(f"{' '.join(command)} failed: {done.stderr.strip()[-300:]}")
         return done
