@@ -5,7 +5,7 @@ Training leaves small weights in the columns whose inputs are large, and it is t
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,13 +46,19 @@ class Guesses:
         self._partly_read: dict[int, _Guess] = {}
         self._lock = threading.Lock()
 
-    def for_rows(self, first: int, stop: int) -> Iterator[tuple[tuple[int, int], np.ndarray | None]]:
-        """The rows in runs of one matrix, each with that matrix's guess."""
-        height = self._height
-        for start, end in itertools.pairwise([first, *range(first - first % height + height, stop, height), stop]):
-            yield (start, end), self._for_run(start // height, end - start)
+    def for_rows(self, first: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """The stored rows in runs of one matrix, each with that matrix's guess."""
+        height, stored = self._height, self._part.rows(first, stop)
 
-    def _for_run(self, matrix: int, rows: int) -> np.ndarray | None:
+        def read(start: int, end: int) -> np.ndarray:
+            """Each read of the part maps its file anew, which costs more than a small matrix's guess."""
+            is_at_hand = first <= start and end <= stop
+            return stored[start - first : end - first] if is_at_hand else self._part.rows(start, end)
+
+        for start, end in itertools.pairwise([first, *range(first - first % height + height, stop, height), stop]):
+            yield read(start, end), self._for_run(start // height, end - start, read)
+
+    def _for_run(self, matrix: int, rows: int, read: Callable[[int, int], np.ndarray]) -> np.ndarray | None:
         with self._lock:
             guess = self._partly_read.setdefault(matrix, _Guess(self._height))
             guess.unread_rows -= rows
@@ -60,18 +66,19 @@ class Guesses:
                 del self._partly_read[matrix]
         with guess.making:
             if not guess.is_made:
-                guess.importance, guess.is_made = _importance(self._part, matrix, self._height), True
+                top, last = matrix * self._height, self._height - _RUN_ROWS
+                starts = [top + run * last // (_RUNS - 1) for run in range(_RUNS)]
+                sample = np.stack([read(start, start + _RUN_ROWS) for start in starts])
+                guess.importance, guess.is_made = _importance(self._part.format, sample), True
         return guess.importance
 
 
-def _importance(part: Part, matrix: int, rows: int) -> np.ndarray | None:
-    """float32 [columns], 1 for an ordinary one, of the part's `matrix`th. None if its weights say nothing."""
-    sizes = np.zeros(part.shape[-1], np.float32)
+def _importance(format: Format, sample: np.ndarray) -> np.ndarray | None:
+    """From stored [runs, rows, row bytes] to float32 [columns], 1 for an ordinary one. None if they say nothing."""
     with np.errstate(all="ignore"):  # the encoder refuses NaN and huge values, and names the tensor
-        for run in range(_RUNS):
-            first = matrix * rows + run * (rows - _RUN_ROWS) // (_RUNS - 1)
-            squares = np.square(dequantize(part.format, part.rows(first, first + _RUN_ROWS)))
-            # Each row has its own scales, so each counts alike. Unlike BLAS, einsum sums in one order on any threads.
-            sizes += np.einsum("rc,r->c", squares, 1 / np.maximum(squares.sum(1), 1e-30))
+        squares = dequantize(format, sample)
+        squares *= squares
+        # Each row has its own scales, so each counts alike. Unlike BLAS, einsum sums in one order on any threads.
+        sizes = np.einsum("nrc,nr->nc", squares, 1 / np.maximum(squares.sum(-1), 1e-30)).sum(0)
         sizes /= np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]
         return np.clip(sizes**-2, 1, _MOST) if np.isfinite(sizes).all() else None

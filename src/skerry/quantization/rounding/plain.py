@@ -72,7 +72,7 @@ def encoded_part(part: Part, format: Format, guesses: Guesses | None = None) -> 
         with naming(part):
             if not guesses or part.format == format:
                 return convert(part.rows(first, stop), None)
-            return np.concatenate([convert(part.rows(*run), guess) for run, guess in guesses.for_rows(first, stop)])
+            return np.concatenate([convert(rows, guess) for rows, guess in guesses.for_rows(first, stop)])
 
     return _Encoded(part.name, part.path, format, part.shape, read)
 
