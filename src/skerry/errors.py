@@ -20,7 +20,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {near}?" if (near := nearest(name, known)) else ""
 
 
-def check_choice(what: str, value: object, choices: Collection[object]) -> None:
-    """For a plugin's arguments, which no type checker need have seen, and where a slip would give another model."""
+def check_literal(what: str, value: object, choices: Collection[object]) -> None:
+    """For a plugin's arguments, where a slip would give another model. Unlike in a user's options, case counts."""
     if value not in choices:
         raise SkerryError(f"{what} is {value!r}. It must be one of {', '.join(map(repr, choices))}.")

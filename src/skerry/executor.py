@@ -43,6 +43,10 @@ class Chunk:
     slot: int = 0  # where the sequence keeps its recurrent state, if the model has any
     drafted: int = 0  # how many of the last tokens are guesses; only for an executor that `TakesDrafts`
 
+    @property
+    def draft(self) -> Sequence[int]:
+        return self.tokens[len(self.tokens) - self.drafted :]
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -23,6 +23,11 @@ def user_path(option: str, given: object) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own raises on an unknown user)
 
 
+def readable(name: str) -> str:
+    """A name that is not UTF-8 holds surrogates, which can be neither stored nor drawn."""
+    return name.encode(errors="replace").decode()
+
+
 @contextmanager
 def reading(path: Path | None, what: str) -> Iterator[None]:
     try:

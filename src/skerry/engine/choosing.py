@@ -38,7 +38,7 @@ class Chooser:
         length = len(request.tokens)
         try:
             if isinstance(request, Generation):
-                request.accept(logits, chunk.tokens[len(chunk.tokens) - chunk.drafted :], chosen)
+                request.accept(logits, chunk.draft, chosen)
             else:
                 request.accept(logits)
         except SkerryError as error:

@@ -35,8 +35,7 @@ class Order:
     draw: Draw | None = None
 
     def answer(self, logits: np.ndarray) -> Answer:
-        draft = self.chunk.tokens[len(self.chunk.tokens) - self.chunk.drafted :]
-        return (self.draw and self.draw.tokens(logits, draft)) or logits
+        return (self.draw and self.draw.tokens(logits, self.chunk.draft)) or logits
 
 
 class Line(TakesDrafts, Protocol):

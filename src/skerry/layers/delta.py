@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from skerry.errors import check_choice
+from skerry.errors import check_literal
 from skerry.ops import Convolution, DeltaRule, Linear, Norm, Ops, T
 
 
@@ -22,7 +22,7 @@ class DeltaAttention:
     gate_up: Linear | None = None
 
     def __post_init__(self) -> None:
-        check_choice("Delta attention's `gate_function`", self.gate_function, ("sigmoid", "silu"))
+        check_literal("Delta attention's `gate_function`", self.gate_function, ("sigmoid", "silu"))
 
     def forward(self, ops: Ops[T], x: T) -> T:
         gates, *products = ops.linear(x, self.gate, *self.inputs, *self.controls)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from skerry.errors import check_choice
+from skerry.errors import check_literal
 from skerry.weights import Role
 
 
@@ -33,7 +33,7 @@ class Name:
     each_expert: str | None = None  # the name that readers of quantized folders want, with `{expert}` in it
 
     def __post_init__(self) -> None:
-        check_choice(f"The role of {self.huggingface}", self.role, get_args(Role))
+        check_literal(f"The role of {self.huggingface}", self.role, get_args(Role))
 
 
 @dataclass(frozen=True)

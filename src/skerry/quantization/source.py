@@ -7,6 +7,7 @@ from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.checkpoints.folder import CONFIG
 from skerry.checkpoints.hub import CARD, is_companion
 from skerry.errors import SkerryError
+from skerry.user_files import readable
 
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".model")  # configuration, tokenizer and chat templates
 _TEMPLATES = "additional_chat_templates"
@@ -65,15 +66,15 @@ def _files_beside(checkpoint: Checkpoint) -> list[Path]:
 
 def source_name(checkpoint: Checkpoint) -> str:
     if checkpoint.kind == "gguf":
-        return _readable(checkpoint.path.stem)
+        return readable(checkpoint.path.stem)
     snapshot = _HUB_SNAPSHOT.fullmatch(_location(checkpoint).as_posix())
-    return _readable(snapshot["name"] if snapshot else _location(checkpoint).name)
+    return readable(snapshot["name"] if snapshot else _location(checkpoint).name)
 
 
 def source_repository(checkpoint: Checkpoint) -> str | None:
     """Its id on the hub, if it was downloaded from there."""
     snapshot = _HUB_SNAPSHOT.fullmatch(_location(checkpoint).as_posix())
-    return _readable(f"{snapshot['owner']}/{snapshot['name']}") if snapshot else None
+    return readable(f"{snapshot['owner']}/{snapshot['name']}") if snapshot else None
 
 
 def source_origin(checkpoint: Checkpoint) -> str:
@@ -86,7 +87,3 @@ def source_origin(checkpoint: Checkpoint) -> str:
 def _location(checkpoint: Checkpoint) -> Path:
     path = checkpoint.path  # a downloaded file is a link to a blob that is named by its contents
     return path.parent.resolve() / path.name if checkpoint.kind == "gguf" else path.resolve()
-
-
-def _readable(file_name: str) -> str:
-    return file_name.encode(errors="replace").decode()

@@ -29,6 +29,7 @@ from skerry.disk_cache import cache_folder
 from skerry.machine import free_memory
 from skerry.progress import counted, progress_bar
 from skerry.quantization.source import source_name
+from skerry.user_files import readable
 
 _SPOOL_BYTES = 4 << 30  # of the reference's predictions at a time; the models load again for each such part of the text
 
@@ -75,7 +76,7 @@ def compare(
     else:
         tallies = _score_in_turn(models, reference, windows, progress)
     results = map(Compared, _names(models), (plan.weight_bytes for plan in plans), (t.result(window) for t in tallies))
-    return Comparison(list(results), _names([reference])[0] if reference else None, _printable(Path(text).name))
+    return Comparison(list(results), _names([reference])[0] if reference else None, readable(Path(text).name))
 
 
 def _fit_together(models: Sequence[Prepared]) -> bool:
@@ -113,16 +114,11 @@ def _score_in_turn(models: list[Prepared], against: Prepared | None, windows: Wi
     return tallies
 
 
-def _printable(path: str) -> str:
-    """A name that is not UTF-8 holds surrogates, which no font can draw."""
-    return path.encode(errors="replace").decode()
-
-
 def _names(models: Sequence[Prepared]) -> list[str]:
     """Each file's name, or its path if another has the same name."""
     checkpoints = [model.opened.stored.checkpoint for model in models]
     names = [source_name(checkpoint) for checkpoint in checkpoints]
-    paths = [_printable(str(checkpoint.path)) for checkpoint in checkpoints]
+    paths = [readable(str(checkpoint.path)) for checkpoint in checkpoints]
     return [name if names.count(name) == 1 else path for name, path in zip(names, paths, strict=True)]
 
 

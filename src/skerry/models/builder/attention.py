@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from skerry.cache.layout import KeysAndValues
-from skerry.errors import check_choice
+from skerry.errors import check_literal
 from skerry.layers.attention import Attention
 from skerry.models import hyperparameters as hp
 from skerry.models import names
@@ -74,7 +74,7 @@ class AttentionBuilder(BaseBuilder):
         are followed by those of its output's gate. `slides` says which layers have a window if the checkpoint states
         one and lists no layers; without it a window is refused.
         """
-        check_choice("The attention's `norms`", norms, (None, "head", "width"))
+        check_literal("The attention's `norms`", norms, (None, "head", "width"))
         queries, size, rotation = self.settings.get(hp.QUERY_HEADS), self.head_size, self.rotation()
         cached = self.settings.get(hp.CACHED_HEADS, queries)
         self.check_multiple(hp.QUERY_HEADS, hp.CACHED_HEADS)

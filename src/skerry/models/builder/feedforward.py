@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from skerry.errors import check_choice
+from skerry.errors import check_literal
 from skerry.layers.feedforward import Mlp, RoutedExperts, SharedExperts
 from skerry.models import hyperparameters as hp
 from skerry.models import names
@@ -27,8 +27,8 @@ class FeedforwardBuilder(BaseBuilder):
         group_rank: Literal[1, 2] | None = None,
     ) -> Routing:
         """With a `group_rank`, which is `ExpertGroups.best`, the checkpoint's groups of experts apply."""
-        check_choice("The routing's `scores`", scores, ("softmax", "sigmoid"))
-        check_choice("The routing's `group_rank`", group_rank, (None, 1, 2))
+        check_literal("The routing's `scores`", scores, ("softmax", "sigmoid"))
+        check_literal("The routing's `group_rank`", group_rank, (None, 1, 2))
         experts, active = self.settings.get(hp.EXPERTS), self.settings.get(hp.ACTIVE_EXPERTS)
         if experts * self.layers > _MOST_EXPERTS_IN_ALL:
             size = f"a model of {self.layers} layers with {experts} experts each"

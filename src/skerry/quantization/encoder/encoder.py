@@ -18,7 +18,6 @@ from skerry.formats import (
 from skerry.formats.codec import read_field
 from skerry.quantization.encoder.importance import usable_importance
 from skerry.quantization.encoder.kernel import encode
-from skerry.quantization.encoder.search import suits_brief_search
 
 
 class UnstorableError(SkerryError):
@@ -58,8 +57,7 @@ class Encoder:
             raise ValueError(f"an importance of shape {importance.shape} does not suit rows of {columns}")
         by_column = None if importance is None else usable_importance(importance)
         weighting = () if by_column is None else (by_column, columns // self._target.block)
-        brief = suits_brief_search(self._target)
-        kernel = compile_kernel(self._isa, encode, self._floats, self._written, brief)
+        kernel = compile_kernel(self._isa, encode, self._floats, self._written)
         stored = np.empty((len(rows), row_bytes(self._target, columns)), np.uint8)
         blocks = stored.size // self._target.block_bytes
         peak = np.uint32(kernel(rows, stored, blocks, *weighting)).view(np.float32)

@@ -10,7 +10,7 @@ from skerry.quantization.encoder.storage import load_floats, store_blocks, store
 NEGLIGIBLE = 1e-12  # far below any float16 step; squares of less would be subnormal, and slow
 
 
-def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat | GridFormat, brief: bool = False) -> None:
+def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat | GridFormat) -> None:
     """(floats, stored bytes, count of the target's blocks, each column's importance, blocks in a row or 0 for none).
 
     Gives the largest magnitude's bits, so NaN shows.
@@ -20,7 +20,7 @@ def encode(k: Kernel, source: FloatFormat, target: BlockFormat | FloatFormat | G
     if isinstance(target, FloatFormat):
         _convert(source, target, floats, stored, blocks, peak)
     else:
-        _quantize(source, target, brief, floats, stored, blocks, peak)
+        _quantize(source, target, floats, stored, blocks, peak)
     k.give(peak.value.max())
 
 
@@ -43,7 +43,6 @@ def _convert(
 def _quantize(
     source: FloatFormat,
     target: BlockFormat | GridFormat,
-    brief: bool,
     floats: Pointer,
     stored: Pointer,
     count: Value,
@@ -69,6 +68,6 @@ def _quantize(
         found = (
             search_runs(target, tile, importance)
             if isinstance(target, GridFormat)
-            else search(target, tile, importance, brief)
+            else search(target, tile, importance)
         )
         store_blocks(target, found, [stored + block * target.block_bytes for block in blocks])

@@ -15,24 +15,20 @@ from skerry.backends.cpu.vector import (
     u32,
     where,
 )  # fmt: skip
-from skerry.formats import BlockFormat, Field, Format
+from skerry.formats import BlockFormat, Field
 from skerry.quantization.encoder.grid import Best, Grid, SubBlock, divide, each
 from skerry.quantization.encoder.storage import LaneBlocks
 
 
-def suits_brief_search(format: Format) -> bool:
-    """Whether others round it with no search at all, so that a full one would be the slower."""
-    return isinstance(format, BlockFormat) and not format.scales and not format.codebook
-
-
-def search(format: BlockFormat, tile: Pointer, importance: Pointer, brief: bool) -> LaneBlocks:
+def search(format: BlockFormat, tile: Pointer, importance: Pointer) -> LaneBlocks:
     """`tile` and `importance` hold a vector for each of a block's columns."""
     k = tile.k
     codes = k.scratch(u32[k.isa.lanes], format.block)
     if format.scales:
         return _with_sub_blocks(format, format.scales, tile, importance, codes)
     block = SubBlock(format, tile, importance)
-    fitted, _ = block.fit(brief)
+    # Others round evenly spaced levels with no search at all, so a full one would be the slower.
+    fitted, _ = block.fit(brief=not format.codebook)
     d, dmin = to_half(fitted.step), to_half(fitted.low * format.min_sign)
     block.write_codes(Grid(from_half(d), from_half(dmin) * format.min_sign), codes)
     return LaneBlocks(codes, d, dmin)

@@ -12,6 +12,7 @@ from skerry.formats import Format
 from skerry.models import Model
 from skerry.quantization.exports.lineage import HUB, read_lineage
 from skerry.quantization.source import source_name
+from skerry.user_files import readable
 from skerry.weights import Weight
 
 _NOT_INHERITED = ("quantize.", "general.quantized_by", "general.uuid")  # these are about the source's own rounding
@@ -46,7 +47,7 @@ def _entry(value: str | int | float) -> gguf.GGUFValue:
         return gguf.GGUFValue(int(value), _Type.INT64)
     if isinstance(value, float):
         return gguf.GGUFValue(value, _Type.FLOAT64)
-    return gguf.GGUFValue(str(value).encode(errors="replace").decode(), _Type.STRING)
+    return gguf.GGUFValue(readable(str(value)), _Type.STRING)
 
 
 def _commonest(formats: Mapping[Weight, Format]) -> str:

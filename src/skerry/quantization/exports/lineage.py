@@ -9,6 +9,7 @@ import yaml
 
 from skerry.checkpoints.checkpoint import Checkpoint
 from skerry.quantization.source import source_repository
+from skerry.user_files import readable
 
 HUB = "https://huggingface.co/"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
@@ -41,7 +42,7 @@ def read_lineage(checkpoint: Checkpoint) -> Lineage:
 
 def _texts(value: object) -> list[str]:
     items = value[:64] if isinstance(value, list) else [value]
-    return [item.strip().encode(errors="replace").decode() for item in items if isinstance(item, str)]
+    return [readable(item.strip()) for item in items if isinstance(item, str)]
 
 
 def _front_matter(folder: Path) -> dict[object, object]:
